@@ -1,0 +1,72 @@
+"""See inside a PyTorch model while it trains.
+
+Names load on first use: the Hydra plugin makes every Hydra application in the environment import
+this package, and those should not pay for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from layerscope import probes, records, sinks
+    from layerscope.context.tracking import track, untrack
+    from layerscope.errors import LayerscopeWarning
+    from layerscope.graph import trace_graph
+    from layerscope.hooks.receptive_field import effective_receptive_field
+    from layerscope.monitor import Monitor, monitor_of, watch
+    from layerscope.records import Finding
+    from layerscope.runs import load_run
+    from layerscope.stats import summarize, summarize_many
+    from layerscope.summary import Summary
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Finding",
+    "LayerscopeWarning",
+    "Monitor",
+    "Summary",
+    "effective_receptive_field",
+    "load_run",
+    "monitor_of",
+    "probes",
+    "records",
+    "sinks",
+    "summarize",
+    "summarize_many",
+    "trace_graph",
+    "track",
+    "untrack",
+    "watch",
+]
+
+_HOMES = {
+    "Finding": "records",
+    "LayerscopeWarning": "errors",
+    "Monitor": "monitor",
+    "Summary": "summary",
+    "effective_receptive_field": "hooks.receptive_field",
+    "load_run": "runs",
+    "monitor_of": "monitor",
+    "summarize": "stats",
+    "summarize_many": "stats",
+    "trace_graph": "graph",
+    "track": "context.tracking",
+    "untrack": "context.tracking",
+    "watch": "monitor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'layerscope' has no attribute {name!r}")
+    if name in _HOMES:
+        value = getattr(import_module(f"layerscope.{_HOMES[name]}"), name)
+    else:
+        value = import_module(f"layerscope.{name}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Front ends that turn a training framework's events into monitor calls."""

@@ -1,0 +1,1 @@
+"""What a probe sees: the watched model, and the readings of one sampled step."""

@@ -1,0 +1,70 @@
+"""`Target`: the watched model and its run, as a probe sees them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from layerscope import errors
+from layerscope.records import Record, Text
+
+NOTES_TAG = "layerscope/notes"
+
+
+@dataclass(eq=False)
+class Target:
+    """One model under observation. The monitor keeps the counts up to date.
+
+    Attributes:
+        model: The model as the user passed it, wrappers included.
+        config: The run's hyperparameters, where the framework has them.
+        step: The current value of the user's x-axis.
+        steps_done: Optimizer steps since the very start of training, across resumes.
+        epoch: Epochs finished since the very start of training.
+        batches: Training batches so far, or None where they cannot be counted.
+        examples: Training examples so far, or None where they cannot be counted.
+        metrics: The latest value of each scalar that the user logged.
+        sharded: Whether the parameters are split over ranks, so that one rank cannot run the model.
+    """
+
+    model: nn.Module
+    optimizers: tuple[Optimizer, ...] = ()
+    scaler: Any = None
+    config: Mapping[str, Any] = field(default_factory=dict)
+    step: int = 0
+    steps_done: int = 0
+    epoch: int = 0
+    batches: int | None = None
+    examples: int | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    rank: int = 0
+    world_size: int = 1
+    sharded: bool = False
+    stop_requested: bool = False
+    _said: set[str] = field(default_factory=set, repr=False)
+    _notes: list[str] = field(default_factory=list, repr=False)
+
+    def warn(self, message: str, key: str | None = None) -> None:
+        """Warn once a run for each `key`, which is the message itself by default."""
+        if self.note(message, key):
+            errors.warn(message)
+
+    def note(self, message: str, key: str | None = None) -> bool:
+        """Put a message in the sinks, once a run, with no warning. Returns whether it was new."""
+        key = key or message
+        if key in self._said:
+            return False
+        self._said.add(key)
+        self._notes.append(message)
+        return True
+
+    def stop(self) -> None:
+        """Ask for a clean end of training, on all ranks, after this step."""
+        self.stop_requested = True
+
+    def take_notes(self) -> list[Record]:
+        """The notes since the last call, as one record, since a sink shows one text a step."""
+        notes, self._notes = self._notes, []
+        return [Text(NOTES_TAG, "\n\n".join(notes))] if notes else []

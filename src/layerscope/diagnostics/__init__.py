@@ -1,0 +1,1 @@
+"""Rules that turn summaries into findings."""

@@ -1,0 +1,50 @@
+"""The warning and the exceptions that layerscope uses."""
+
+import warnings
+from importlib import import_module
+from types import ModuleType
+
+
+class LayerscopeWarning(UserWarning):
+    """The category of every warning from layerscope, for use in warning filters."""
+
+
+class DoesNotFit(ValueError):
+    """A measurement has no meaning for this model, such as the receptive field of an MLP.
+
+    A probe that raises it stands down for the rest of the run. The message says why, and which
+    option would help.
+    """
+
+
+class StopRun(RuntimeError):
+    """Base of the exceptions that a probe raises on purpose; the monitor lets them through."""
+
+
+def warn(message: str) -> None:
+    """Issue a `LayerscopeWarning`. Callers see to it that a message is not repeated."""
+    warnings.warn(f"layerscope: {message}", LayerscopeWarning, stacklevel=2)
+
+
+def describe(error: BaseException) -> str:
+    """An exception as `Type: message`, for a warning that names its cause."""
+    return f"{type(error).__name__}: {error}"
+
+
+def missing_extra(module: str, extra: str) -> ModuleNotFoundError:
+    """The error for an optional dependency that is not installed."""
+    return ModuleNotFoundError(
+        f"This part of layerscope needs {module}. In a clone of layerscope, install it with: "
+        f'pip install ".[{extra}]" (the extra is layerscope[{extra}])',
+        name=module,
+    )
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or raise an error that gives the install command."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise missing_extra(module, extra) from error

@@ -1,0 +1,1 @@
+"""Tracing a model into nodes and edges."""

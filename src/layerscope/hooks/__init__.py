@@ -1,0 +1,1 @@
+"""Getting tensors out of a live model without disturbing it."""

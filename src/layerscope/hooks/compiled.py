@@ -1,0 +1,38 @@
+"""Recognizing compiled code, and running it eagerly."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import nn
+
+from layerscope.hooks.names import named_modules
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this very module's calls go through `torch.compile`.
+
+    torch has no public test. The three forms are the wrapper from `torch.compile(module)`,
+    `module.compile()`, and a compiled function stored as `forward`, which is what Lightning does.
+    A form that is missed shows later, as hooks that never fire.
+    """
+    state = vars(module)
+    return (
+        "_orig_mod" in module._modules
+        or state.get("_compiled_call_impl") is not None
+        or hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
+    )
+
+
+def compiled_names(model: nn.Module) -> set[str]:
+    """The names of the modules that run inside compiled code."""
+    inside = {id(part) for top in model.modules() if is_compiled(top) for part in top.modules()}
+    return {name for name, module in named_modules(model).items() if id(module) in inside}
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Run compiled code as plain Python, leaving its caches alone. This needs torch 2.6."""
+    stance = getattr(torch.compiler, "set_stance", None)
+    with nullcontext() if stance is None else stance("force_eager"):
+        yield

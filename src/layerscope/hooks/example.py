@@ -1,0 +1,21 @@
+"""`Example`: a real input of a model, and the way to run the model on it again."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Example:
+    """`forward(*args, **kwargs)` runs the model as the user's step did. Call it `undisturbed`.
+
+    `forward` is the model itself where that can be called. For a model without a `forward` it
+    calls the submodules that the step called. It is None when no call could be seen, as inside a
+    compiled function; only `batch`, the framework's whole batch if there is one, is known then.
+    The tensors are detached copies.
+    """
+
+    forward: Callable[..., Any] | None
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    batch: Any = None

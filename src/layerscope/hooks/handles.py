@@ -1,0 +1,119 @@
+"""The lifetime of hooks. Every hook that layerscope puts on a model goes through `Hooks`."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import nn
+
+_muted: ContextVar[bool] = ContextVar("layerscope_muted", default=False)
+
+
+class Hooks:
+    """Owns hook handles, and removes them all at once; also a context manager.
+
+    Its module hooks are left out of every copy and pickle of the model, and do nothing in compiled
+    code. With `live=True` they watch the user's own passes only, and ignore layerscope's.
+    """
+
+    def __init__(self, *, live: bool = False) -> None:
+        self._live = live
+        self._undo: list[Callable[[], object]] = []
+
+    def before(self, module: nn.Module, hook: Callable[..., Any]) -> None:
+        """Call `hook(module, args, kwargs)` before the module's forward."""
+        handle = module.register_forward_pre_hook(_Hook(hook, module, self._live), with_kwargs=True)
+        self._own(handle, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
+
+    def after(self, module: nn.Module, hook: Callable[..., Any], *, always: bool = False) -> None:
+        """Call `hook(module, args, output)` after forward; with `always`, also if it raises."""
+        handle = module.register_forward_hook(_Hook(hook, module, self._live), always_call=always)
+        self._own(handle, module._forward_hooks, module._forward_hooks_always_called)
+
+    def keep(self, undo: Callable[[], object]) -> None:
+        """Have `remove` call `undo`, such as another handle's `remove`."""
+        self._undo.append(undo)
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def __enter__(self) -> "Hooks":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def _own(self, handle: Any, *tables: Any) -> None:
+        self.keep(handle.remove)
+        for table in tables:
+            if handle.id in table:
+                self.keep(_hide_from_copies(table, handle.id))
+
+
+def takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
+
+
+def is_muted() -> bool:
+    """Whether the model is running for layerscope, and not for the user."""
+    return _muted.get()
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
+class _Hook:
+    def __init__(self, hook: Callable[..., Any], module: nn.Module, live: bool) -> None:
+        self._hook = hook
+        self._module_id = id(module)
+        self._live = live
+
+    def __call__(self, module: nn.Module, *args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return None
+        # Shallow copies, such as DataParallel's replicas, share the original's hook table.
+        if id(module) != self._module_id or (self._live and is_muted()):
+            return None
+        return self._hook(module, *args)
+
+
+class _Without:
+    """Stands in for a hook table's `__reduce_ex__`, and leaves out some keys."""
+
+    def __init__(self, table: Any) -> None:
+        self.table = table
+        self.keys: set[int] = set()
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        kept = [item for item in self.table.items() if item[0] not in self.keys]
+        return OrderedDict, (), None, None, iter(kept)
+
+
+def _hide_from_copies(table: Any, key: int) -> Callable[[], None]:
+    """Keep one entry of a module's hook table out of pickles and deep copies; returns the undo.
+
+    torch copies hooks with the module and offers no way out. Both pickle and deepcopy look up
+    `__reduce_ex__` on the instance, so the table can answer for itself and stay the same object,
+    which the user's own handles rely on.
+    """
+    if not isinstance(table, OrderedDict):
+        return lambda: None
+    without = vars(table).setdefault("__reduce_ex__", _Without(table))
+    without.keys.add(key)
+
+    def undo() -> None:
+        without.keys.discard(key)
+        if not without.keys:
+            vars(table).pop("__reduce_ex__", None)
+
+    return undo

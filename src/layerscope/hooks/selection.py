@@ -1,0 +1,56 @@
+"""Choosing tensors or modules by name."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+_NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Globs over dotted names. A module's name also stands for everything inside it.
+
+    An empty `include` takes all names, and `exclude` wins over it.
+    """
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    def pick(self, names: Iterable[str]) -> list[str]:
+        picked = list(names)
+        if self.include:
+            picked = list(filter(_pattern(self.include).match, picked))
+        if self.exclude:
+            unwanted = _pattern(self.exclude).match
+            picked = [name for name in picked if not unwanted(name)]
+        return picked
+
+    def complaint(self, names: Collection[str]) -> str | None:
+        """What to tell a user whose filter does nothing, or leaves nothing."""
+        idle = [
+            f"{option}={glob!r}"
+            for option, globs in (("include", self.include), ("exclude", self.exclude))
+            for glob in globs
+            if not any(map(_pattern((glob,)).match, names))
+        ]
+        if idle:
+            return f"{', '.join(idle)} matches nothing. {some_names(names)}"
+        if names and not self.pick(names):
+            return f"exclude={list(self.exclude)} leaves nothing. {some_names(names)}"
+        return None
+
+
+def some_names(names: Collection[str]) -> str:
+    """A sentence that shows a few of the names that exist."""
+    shown = [name for name in names if name]
+    more = f" and {len(shown) - _NAMES_SHOWN} more" if len(shown) > _NAMES_SHOWN else ""
+    return f"Names that exist: {', '.join(shown[:_NAMES_SHOWN]) or 'none'}{more}."
+
+
+@lru_cache(maxsize=256)
+def _pattern(globs: tuple[str, ...]) -> re.Pattern[str]:
+    forms = (form for glob in globs for form in (glob, f"{glob}.*"))
+    return re.compile("|".join(map(fnmatch.translate, forms)))

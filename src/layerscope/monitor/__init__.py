@@ -1,0 +1,1 @@
+"""Scheduling probes, guarding them, and handing their records to sinks."""

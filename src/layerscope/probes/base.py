@@ -1,0 +1,105 @@
+"""The base classes of probes: their common options, and the moments at which they are called."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from layerscope import options
+from layerscope.context.target import Target
+from layerscope.hooks.example import Example
+from layerscope.records import Record
+
+if TYPE_CHECKING:
+    from layerscope.context.step import Step
+
+
+@dataclass(kw_only=True, eq=False)
+class Probe:
+    """Measures something and returns records. Subclasses override the moments that they need.
+
+    Options are dataclass fields, checked in `__post_init__`. State for a run is made in `start`,
+    since a probe may be pickled before a run and used for several. A method that raises
+    `DoesNotFit` takes the probe out of the run; any other error gives one warning.
+
+    Args:
+        enabled: False switches the probe off.
+        strict: Raise the probe's errors, and its sinks', instead of warning.
+        prefix: Put before each name, as in `gradients/<prefix>/fc.weight`.
+    """
+
+    enabled: bool = True
+    strict: bool = False
+    prefix: str = ""
+
+    kind: ClassVar[str] = ""
+    """The start of this probe's tags. A sink takes one probe of a kind for each prefix."""
+    needs_example: ClassVar[bool] = False
+    """Whether `see_example` is called."""
+    every_rank: ClassVar[bool] = True
+    """False runs the probe on rank 0 only."""
+
+    def __post_init__(self) -> None:
+        options.flag("enabled", self.enabled)
+        options.flag("strict", self.strict)
+        self.prefix = options.text("prefix", self.prefix).strip("/")
+        self.is_default = False
+
+    @property
+    def period(self) -> int | None:
+        """The number of steps from one sampled step to the next; None samples none."""
+        return None
+
+    def tag(self, kind: str, name: str = "") -> str:
+        """`<kind>/<prefix>/<name>`, without the parts that are empty."""
+        head = f"{kind}/{self.prefix}" if self.prefix else kind
+        return f"{head}/{name}" if name else head
+
+    def tell(self, target: Target, message: str) -> None:
+        """Say once what cannot be measured: a note from a default probe, else a warning."""
+        say = target.note if self.is_default else target.warn
+        say(f"{type(self).__name__}: {message}")
+
+    def start(self, target: Target) -> Iterable[Record]:
+        """A run starts or resumes."""
+        return ()
+
+    def see_example(self, target: Target, example: Example) -> Iterable[Record]:
+        """The run's first batch has been seen, and the model is still as it was before it."""
+        return ()
+
+    def plan(self, step: "Step") -> None:
+        """A sampled step opens: ask `step` for readings."""
+
+    def measure(self, step: "Step") -> Iterable[Record]:
+        """A sampled step ends, and the readings are filled."""
+        return ()
+
+    def end_epoch(self, target: Target) -> Iterable[Record]:
+        """An epoch has ended, and `target.epoch` counts it."""
+        return ()
+
+    def finish(self, target: Target) -> Iterable[Record]:
+        """Training has ended without an exception."""
+        return ()
+
+    def release(self) -> None:
+        """The run is over, however it ended: drop hooks and tensors."""
+
+
+@dataclass(kw_only=True, eq=False)
+class StepProbe(Probe):
+    """A probe that samples steps.
+
+    Args:
+        every_n_steps: Sample the first optimizer step, then the n-th, the 2n-th and so on.
+    """
+
+    every_n_steps: int = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.every_n_steps = options.integer("every_n_steps", self.every_n_steps)
+
+    @property
+    def period(self) -> int:
+        return self.every_n_steps

@@ -1,0 +1,1 @@
+"""The run folder's format, for writing and reading."""
