@@ -11,7 +11,7 @@ Path = tuple[Any, ...]
 
 
 def tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
-    """Each tensor in nested tuples, lists, mappings and dataclasses, with the keys that lead to it."""
+    """Each tensor in nested tuples, lists, mappings and dataclasses, with its path of keys."""
     if isinstance(value, Tensor):
         yield path, value
     else:
