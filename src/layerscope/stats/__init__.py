@@ -1,1 +1,27 @@
 """Tensors in, numbers out."""
+
+from layerscope.stats.merging import merge_moments, merge_summaries, rescaled, with_counts
+from layerscope.stats.summaries import (
+    Pending,
+    collect,
+    count_many,
+    start_summaries,
+    summarize,
+    summarize_many,
+)
+from layerscope.stats.values import Scale, Values
+
+__all__ = [
+    "Pending",
+    "Scale",
+    "Values",
+    "collect",
+    "count_many",
+    "merge_moments",
+    "merge_summaries",
+    "rescaled",
+    "start_summaries",
+    "summarize",
+    "summarize_many",
+    "with_counts",
+]
