@@ -1,1 +1,7 @@
 """What is measured."""
+
+from layerscope.probes.graph import ModelGraph
+
+__all__ = [
+    "ModelGraph",
+]

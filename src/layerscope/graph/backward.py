@@ -1,0 +1,77 @@
+"""The backward graph, read from autograd's nodes without running them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from layerscope.graph.builder import Shape, dtype_name
+from layerscope.graph.recorder import Call, Recorder
+from layerscope.hooks.names import join
+
+
+class Backward:
+    """Notes which module call made each autograd node, and then adds those that a result needs."""
+
+    def __init__(self, recorder: Recorder, parameters: dict[str, Tensor], scope: str) -> None:
+        self._recorder = recorder
+        self._parameters = {id(tensor): name for name, tensor in parameters.items()}
+        self._scope = scope
+        self._stacks: dict[Any, tuple[Call, ...]] = {}
+        recorder.listeners.append(self._claim)
+
+    def add(self, results: Iterable[tuple[str, Tensor]]) -> set[str]:
+        """Add all that a gradient passes on its way back from `results`; returns the new nodes."""
+        nodes: dict[Any, str] = {}
+        pending = [(name, tensor.grad_fn) for name, tensor in results]
+        while pending:
+            source, function = pending.pop()
+            if function is None:
+                continue
+            if function not in nodes:
+                nodes[function] = self._node(function)
+                pending += [(nodes[function], after) for after, _ in function.next_functions]
+            self._recorder.builder.connect(source, nodes[function])
+        return set(nodes.values())
+
+    def _claim(self, stack: tuple[Call, ...], tensors: list[Tensor]) -> None:
+        pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+        while pending:
+            function = pending.pop()
+            if function is not None and function not in self._stacks:
+                self._stacks[function] = stack
+                pending += [after for after, _ in function.next_functions]
+
+    def _node(self, function: Any) -> str:
+        stack = self._stacks.get(function, ())
+        scope, name = stack[-1].scope if stack else "", ""
+        if (leaf := getattr(function, "variable", None)) is not None:
+            outputs = [(tuple(leaf.shape), dtype_name(leaf.dtype))]
+            if parameter := self._parameters.get(id(leaf)):
+                scope, name = parameter.rpartition(".")[0], f"{parameter}.grad"
+        else:
+            outputs = [
+                gradient
+                for after, index in function.next_functions
+                for gradient in _gradients_taken(after)[index : index + 1]
+            ]
+        node = self._recorder.builder.add(
+            type(function).__name__,
+            name=name,
+            scope=join(self._scope, scope) if scope else self._scope,
+            shapes=[shape for shape, _ in outputs],
+            dtypes=[dtype for _, dtype in outputs],
+        )
+        self._recorder.stacks[node] = stack
+        return node
+
+
+def _gradients_taken(function: Any) -> list[tuple[Shape, str]]:
+    """The shape and dtype of each gradient that an autograd node takes in.
+
+    Only a private attribute tells this before the pass has run. Without it the shapes are left out.
+    """
+    try:
+        return [(tuple(m.shape), dtype_name(m.dtype)) for m in function._input_metadata]
+    except (AttributeError, RuntimeError):
+        return []
