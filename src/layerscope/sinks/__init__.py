@@ -1,1 +1,7 @@
 """Where records go."""
+
+from layerscope.sinks.run_folder import RunFolder
+from layerscope.sinks.tensorboard import TensorBoard
+from layerscope.sinks.wandb import WandB
+
+__all__ = ["RunFolder", "TensorBoard", "WandB"]

@@ -1,0 +1,5 @@
+"""The TensorBoard sink."""
+
+from layerscope.sinks.tensorboard.sink import TensorBoard
+
+__all__ = ["TensorBoard"]

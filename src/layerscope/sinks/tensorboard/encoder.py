@@ -1,0 +1,92 @@
+"""Frames as serialized events."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from layerscope.pictures.matrix import draw_matrix
+from layerscope.pictures.points import draw_points
+from layerscope.records import (
+    Artifact,
+    Audio,
+    Frame,
+    Graph,
+    Histogram,
+    HParams,
+    Image,
+    Matrix,
+    Points,
+    Scalar,
+    Table,
+    Text,
+)
+from layerscope.sinks.tensorboard import artifacts, summaries, wire
+from layerscope.sinks.tensorboard.graphs import graph_event
+from layerscope.sinks.tensorboard.markdown import markdown
+from layerscope.sinks.texts import Passage, Passages
+
+
+class Encoder:
+    """Encodes the frames of one log folder, and remembers what later events have to repeat."""
+
+    def __init__(self, logdir: str) -> None:
+        self._logdir = logdir
+        self._passages = Passages()
+        self._graphs: dict[str, Graph] = {}
+        self._hparams = HParams({})
+        self._hparams_are_due = False
+
+    def events(self, frame: Frame) -> Iterator[bytes]:
+        """One event with all of the frame's values, and one more if it has graphs."""
+        parts: list[bytes] = []
+        passages: list[Passage] = []
+        has_graph = False
+        for record in frame.records:
+            match record:
+                case Scalar():
+                    parts.append(wire.scalar(record.tag, record.value))
+                case Histogram():
+                    parts.append(wire.histogram(record.tag, record.summary))
+                case Image():
+                    parts.append(summaries.image(record.tag, record.pixels, record.caption))
+                case Audio():
+                    parts.append(summaries.audio(record))
+                case Matrix():
+                    parts.append(summaries.image(record.tag, draw_matrix(record)))
+                case Points():
+                    parts.append(summaries.mesh(record))
+                    parts.append(summaries.image(record.tag, draw_points(record)))
+                case HParams():
+                    parts += self._take_hparams(record)
+                    rows = {**record.values, **record.metrics}.items()
+                    cells = tuple((name, str(value)) for name, value in rows)
+                    passages.append(Table(record.tag, ("name", "value"), cells))
+                case Artifact():
+                    passages.append(
+                        Text(record.tag, artifacts.store(record, self._logdir, frame.x))
+                    )
+                case Graph():
+                    self._graphs[record.prefix] = record
+                    has_graph = True
+                case _:
+                    passages.append(record)
+        for tag, said in self._passages.gather(replace(frame, records=tuple(passages))):
+            parts.append(summaries.text(tag, markdown(said)))
+        if parts:
+            yield wire.event(frame.x, b"".join(parts))
+        if has_graph:
+            yield graph_event(self._graphs.values())
+
+    def held_back(self) -> Iterator[bytes]:
+        """The events that were waiting for more."""
+        if self._hparams_are_due:
+            self._hparams_are_due = False
+            yield wire.event(0, summaries.hparams(self._hparams))
+
+    def _take_hparams(self, record: HParams) -> list[bytes]:
+        """The HParams tab shows only a run's first entry, so that waits for the metrics."""
+        self._hparams = HParams({**self._hparams.values, **record.values}, record.metrics)
+        self._hparams_are_due = not record.metrics
+        if self._hparams_are_due:
+            return []
+        scalars = [wire.scalar(name, value) for name, value in record.metrics.items()]
+        return [summaries.hparams(self._hparams), *scalars]

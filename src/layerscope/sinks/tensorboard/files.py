@@ -1,0 +1,215 @@
+"""Appending events to the file of a `SummaryWriter`, torch's or tensorboardX's.
+
+Their public route checksums in pure Python, on a thread whose death goes unseen, breaks the owner's
+own logging, or blocks every later call. So this module, alone, reaches past it to the file. A
+writer whose insides look different gets the public route after all.
+"""
+
+import errno
+import os
+import queue
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Protocol
+
+from layerscope.sinks.tensorboard import wire
+
+_POLL_SECONDS = 0.002
+
+
+class EventFile(Protocol):
+    """An event file that some writer has open."""
+
+    def append(self, event: bytes) -> None:
+        """Add a serialized event, or raise the reason why not."""
+
+    def flush(self) -> None:
+        """Wait until all events have reached the file, or raise the reason why not."""
+
+    def is_open(self) -> bool:
+        """False once the owner has closed it."""
+
+
+def normalized(logdir: str) -> str:
+    """A folder's name in a form that can be compared."""
+    logdir = logdir.removeprefix("file://")
+    return logdir.rstrip("/") if "://" in logdir else os.path.normcase(os.path.realpath(logdir))
+
+
+def file_of(writer: Any) -> EventFile | None:
+    """The file that a `SummaryWriter` has open; None if it is closed."""
+    if writer.file_writer is None:
+        return None
+    events = getattr(writer.file_writer, "event_writer", None)
+    worker = getattr(getattr(events, "_async_writer", events), "_worker", None)
+    return _file_behind(worker) or _PublicFile(writer)
+
+
+def newest_open_file(logdir: str) -> EventFile | None:
+    """The last file that any writer in this process has open in the folder."""
+    files = [
+        file
+        for file in map(_file_behind, threading.enumerate())
+        if file and normalized(os.path.dirname(file.path)) == logdir and not file.is_deleted()
+    ]
+    return max(files, key=lambda file: os.path.basename(file.path), default=None)
+
+
+def _file_behind(thread: Any) -> "_TorchFile | _TensorboardXFile | None":
+    kind = {"_AsyncWriterThread": _TorchFile, "_EventLoggerThread": _TensorboardXFile}
+    try:
+        return kind[type(thread).__name__](thread)
+    except (KeyError, AttributeError):
+        return None
+
+
+def _deleted(path: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "The event file or its folder was deleted", path)
+
+
+class _TorchFile:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._queue = worker._queue
+        self._records = worker._record_writer
+        self._stream = self._records._writer
+        # TensorFlow's own file class, which is used where that is installed, has only `name`.
+        self.path = os.fsdecode(getattr(self._stream, "filename", None) or self._stream.name)
+        self._is_local = "://" not in self.path
+
+    def is_deleted(self) -> bool:
+        return self._is_local and not os.path.exists(self.path)
+
+    def is_open(self) -> bool:
+        return self._worker.is_alive() or self._failure() is not None
+
+    def append(self, event: bytes) -> None:
+        if not isinstance(self._records.write, _LockedWrite):
+            self._wait()
+            self._records.write = _LockedWrite(self._stream, self.path if self._is_local else None)
+        self._check()
+        if self._is_local:
+            self._records.write(event)
+            return
+        # A remote store is slow, so its events take the writer's bounded queue.
+        while True:
+            with suppress(queue.Full):
+                self._queue.put(event, timeout=0.1)
+                return
+            self._check()
+
+    def flush(self) -> None:
+        self._wait()
+        self._records.flush()
+
+    def _wait(self) -> None:
+        """Wait for the queue without `join`, which never returns once the thread has died."""
+        while self._queue.unfinished_tasks and self._worker.is_alive():
+            time.sleep(_POLL_SECONDS)
+        self._check()
+
+    def _failure(self) -> BaseException | None:
+        return getattr(self._worker, "exception", None)
+
+    def _check(self) -> None:
+        if self.is_deleted():
+            raise _deleted(self.path)
+        if failure := self._failure() or getattr(self._records.write, "lost", None):
+            raise failure
+        if not self._worker.is_alive():
+            raise OSError(f"The writer of {self.path} has stopped")
+
+
+class _LockedWrite:
+    """Takes the place of `write` on one record writer, for its thread and for us."""
+
+    def __init__(self, stream: Any, local_path: str | None) -> None:
+        self._stream = stream
+        self._local_path = local_path
+        self._lock = threading.Lock()
+        self.lost: Exception | None = None
+
+    def __call__(self, event: bytes) -> None:
+        with self._lock:
+            if self._local_path is None or not getattr(self._stream, "fs_supports_append", False):
+                self._write(event)
+            else:
+                self._write_whole(event, self._local_path)
+
+    def _write(self, event: bytes) -> None:
+        try:
+            self._stream.write(wire.framed(event))
+        except Exception as error:
+            # The thread marks an event as done before it notes its own failure.
+            self.lost = error
+            raise
+
+    def _write_whole(self, event: bytes, path: str) -> None:
+        size = os.path.getsize(path) if os.path.exists(path) else 0
+        try:
+            self._stream.write(wire.framed(event))
+        except OSError:
+            # Readers stop at a torn event, and would miss all that the owner writes later.
+            with suppress(OSError):
+                os.truncate(path, size)
+            raise
+
+
+class _TensorboardXFile:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        events = worker._record_writer
+        self._lock = events._lock
+        self._stream = events._py_recordio_writer._writer
+        self.path: str = events._file_name
+        self._is_local = hasattr(self._stream, "fileno")
+
+    def is_deleted(self) -> bool:
+        return self._is_local and self.is_open() and not os.fstat(self._stream.fileno()).st_nlink
+
+    def is_open(self) -> bool:
+        return not self._stream.closed if self._is_local else self._worker.is_alive()
+
+    def append(self, event: bytes) -> None:
+        if self.is_deleted():
+            raise _deleted(self.path)
+        with self._lock:
+            if not self._is_local:  # a buffer in memory, which the thread uploads
+                self._stream.write(wire.framed(event))
+                return
+            size = self._stream.tell()
+            try:
+                self._stream.write(wire.framed(event))
+                self._stream.flush()
+            except OSError:
+                with suppress(OSError):
+                    self._stream.seek(size)
+                    self._stream.truncate()
+                raise
+
+    def flush(self) -> None:
+        if self.is_deleted():
+            raise _deleted(self.path)
+        with self._lock:
+            self._stream.flush()
+
+
+class _PublicFile:
+    def __init__(self, writer: Any) -> None:
+        self._writer = writer
+        self._file_writer = writer.file_writer
+
+    def is_open(self) -> bool:
+        return self._writer.file_writer is self._file_writer
+
+    def append(self, event: bytes) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        # tensorboardX accepts only its own copy of the class.
+        module = sys.modules[type(self._file_writer).__module__]
+        self._file_writer.add_event(getattr(module, "Event", Event).FromString(event))
+
+    def flush(self) -> None:
+        self._file_writer.flush()

@@ -1,0 +1,136 @@
+"""`TensorBoard`: records into the event file of a folder or of a borrowed writer."""
+
+import os
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from layerscope.records import Frame
+from layerscope.sinks.tensorboard.files import EventFile, file_of, newest_open_file, normalized
+
+if TYPE_CHECKING:
+    from layerscope.sinks.tensorboard.encoder import Encoder
+
+# A run has one graph and one text for a tag and step, so the sinks of a folder must pool theirs.
+_encoders: "WeakValueDictionary[Hashable, Encoder]" = WeakValueDictionary()
+
+
+class TensorBoard:
+    """Writes to a log folder (a path or an fsspec URL), or through a `SummaryWriter`.
+
+    The writer may be torch's or tensorboardX's, and is never closed here. Given a folder in which
+    this process has a writer open, the sink shares that writer's file, because TensorBoard's Python
+    loader follows only one file a folder.
+
+    >>> with layerscope.watch(model, optimizer, sinks=[sinks.TensorBoard("runs/a")]) as monitor:
+    ...     train(monitor)
+    """
+
+    def __init__(self, logdir_or_writer: str | os.PathLike[str] | Any) -> None:
+        self._borrowed: Any = None
+        if isinstance(logdir_or_writer, str | os.PathLike):
+            self._logdir = _checked_folder(os.fspath(logdir_or_writer))
+        elif hasattr(logdir_or_writer, "file_writer") and hasattr(logdir_or_writer, "get_logdir"):
+            self._borrowed = logdir_or_writer
+            self._logdir = str(logdir_or_writer.get_logdir())
+        elif hasattr(logdir_or_writer, "file_writer") and hasattr(logdir_or_writer, "logdir"):
+            self._borrowed = logdir_or_writer
+            self._logdir = str(logdir_or_writer.logdir)
+        else:
+            raise TypeError(
+                "logdir_or_writer must be a folder, a URL or a SummaryWriter (a Lightning logger's "
+                f"is .experiment, an Ignite logger's is .writer), got {logdir_or_writer!r}"
+            )
+        self._folder = normalized(self._logdir)
+        self._own: Any = None
+        self._file: EventFile | None = None
+        self._encoder: Encoder | None = None
+
+    @property
+    def logdir(self) -> str:
+        """The log folder, as it was given."""
+        return self._logdir
+
+    @property
+    def writer(self) -> Any:
+        """The borrowed writer, or else the sink's own, which is opened on first use."""
+        return self._own_writer() if self._borrowed is None else self._borrowed
+
+    @property
+    def destination(self) -> Hashable:
+        """Equal for two sinks that write to the same folder."""
+        return "tensorboard", self._folder
+
+    def write(self, frame: Frame) -> None:
+        """Store the frame's records. In a local folder they are in the file on return."""
+        if not frame.records:
+            return
+        if self._encoder is None:
+            # Importing TensorBoard's message classes is slow, and not every rank needs them.
+            from layerscope.sinks.tensorboard.encoder import Encoder
+
+            self._encoder = _encoders.setdefault(self.destination, Encoder(self._folder))
+        self._append(self._encoder.events(frame))
+
+    def flush(self) -> None:
+        """Wait until all that was written is in the file, or raise the reason why it is not."""
+        if self._encoder is not None and (events := list(self._encoder.held_back())):
+            self._append(events)
+        if self._file is not None and self._file.is_open():
+            self._file.flush()
+
+    def close(self) -> None:
+        """Flush, and close the sink's own writer. A later `write` opens another."""
+        try:
+            self.flush()
+        except Exception:
+            with suppress(Exception):  # it would raise the same cause again
+                self._release()
+            raise
+        self._release()
+
+    def __repr__(self) -> str:
+        return f"TensorBoard({self._logdir!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process keeps the folder: writers hold threads."""
+        return vars(self) | dict.fromkeys(["_borrowed", "_own", "_file", "_encoder"])
+
+    def _append(self, events: Iterable[bytes]) -> None:
+        self._file = self._choose_file()
+        for event in events:
+            self._file.append(event)
+
+    def _choose_file(self) -> EventFile:
+        """Chosen anew each time, since writers come and go.
+
+        A closed writer is never reopened: within one second, tensorboardX would empty its own file.
+        """
+        file = None if self._borrowed is None else file_of(self._borrowed)
+        file = file or newest_open_file(self._folder)
+        if file is None and self._file is not None and self._file.is_open():
+            file = self._file  # deleted or broken, as its `append` will say
+        file = file or file_of(self._own_writer())
+        assert file is not None
+        return file
+
+    def _own_writer(self) -> Any:
+        if self._own is None or self._own.file_writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._own = SummaryWriter(self._folder)
+        return self._own
+
+    def _release(self) -> None:
+        own, self._own, self._file = self._own, None, None
+        if own is not None:
+            own.close()
+
+
+def _checked_folder(logdir: str) -> str:
+    if not logdir:
+        raise ValueError("logdir_or_writer must name a folder, got an empty string")
+    if os.path.isfile(logdir):
+        raise ValueError(f"logdir_or_writer must name a folder, but {logdir!r} is a file")
+    return logdir

@@ -1,0 +1,38 @@
+"""Texts that share a tag and a step, joined so that the later one does not hide the earlier."""
+
+from collections.abc import Iterator
+
+from layerscope.records import Finding, Frame, Table, Text
+
+Passage = Text | Finding | Table
+
+
+class Passages:
+    """Remembers what each tag said at its latest step.
+
+    TensorBoard and W&B keep one value for a tag and a step, so that value has to say it all.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[int, list[Passage]]] = {}
+
+    def gather(self, frame: Frame) -> Iterator[tuple[str, list[Passage]]]:
+        """Each text tag of the frame, with all that it has said at the frame's step."""
+        fresh = [record for record in frame.records if isinstance(record, Passage)]
+        for record in fresh:
+            x, said = self._latest.get(record.tag, (None, []))
+            if x != frame.x:
+                said = []
+            self._latest[record.tag] = frame.x, said if record in said else [*said, record]
+        for tag in dict.fromkeys(record.tag for record in fresh):
+            yield tag, self._latest[tag][1]
+
+
+def plain(record: Text | Finding) -> str:
+    """The words of a text or a finding."""
+    return encodable(record.text if isinstance(record, Text) else str(record))
+
+
+def encodable(text: str) -> str:
+    """Spell out lone surrogates, as in an undecodable file name, which UTF-8 cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
