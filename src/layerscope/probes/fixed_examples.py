@@ -1,0 +1,129 @@
+"""The base of probes that run the model themselves, on the same examples each time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from layerscope import options
+from layerscope.context.target import Target
+from layerscope.errors import DoesNotFit
+from layerscope.hooks.batches import batches_of, check_data
+from layerscope.hooks.calls import Call, call_for_example, calls_for_batch, check_input_options
+from layerscope.hooks.example import Example
+from layerscope.probes.base import Probe
+from layerscope.records import Record
+
+if TYPE_CHECKING:
+    from layerscope.context.step import Step
+
+
+@dataclass(kw_only=True, eq=False)
+class FixedExamplesProbe(Probe):
+    """Runs at the start, after each epoch and at the end, but once for one state of the weights.
+
+    Args:
+        every_n_epochs: Run after every n-th epoch. By default 1, unless `every_n_steps` is given.
+        every_n_steps: Run after every n-th optimizer step.
+        data: A loader, a dataset, a list of batches, one batch, or a function that returns one of
+            these. By default the first batch that the model receives.
+        max_examples: The most examples to keep, on the CPU.
+        input_key: The input's key, index or dotted path in a batch.
+        input_fn: Turns a batch into a tensor, a tuple of arguments or a dict of keyword arguments.
+    """
+
+    every_n_epochs: int | None = None
+    every_n_steps: int | None = None
+    data: Any = None
+    max_examples: int = 16
+    input_key: str | int | None = None
+    input_fn: Callable[[Any], Any] | None = None
+
+    needs_example: ClassVar[bool] = True
+    every_rank: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.every_n_epochs = options.optional_integer("every_n_epochs", self.every_n_epochs)
+        self.every_n_steps = options.optional_integer("every_n_steps", self.every_n_steps)
+        self.max_examples = options.integer("max_examples", self.max_examples)
+        self._input_key = check_input_options(self.input_key, self.input_fn)
+        if self.data is not None:
+            check_data("data", self.data)
+        if isinstance(self.data, Iterator):
+            raise TypeError(
+                "data is an iterator, and reading it would take batches away from you. Pass the "
+                "loader itself, or a list of batches."
+            )
+        self.release()
+
+    @property
+    def period(self) -> int | None:
+        return self.every_n_steps
+
+    def start(self, target: Target) -> Iterable[Record]:
+        self.release()
+        if target.sharded:
+            raise DoesNotFit(
+                "the weights are split over ranks, so one rank cannot run the model. Use "
+                "`layerscope inspect` on a checkpoint instead."
+            )
+        return ()
+
+    def see_example(self, target: Target, example: Example) -> Iterable[Record]:
+        records = list(self._keep(target, self._batches(target, example)))
+        self._ran_after = target.steps_done
+        if target.steps_done == 0:
+            self._initial_step = target.step
+            records += self._observe(target, initial=True)
+        return records
+
+    def measure(self, step: "Step") -> Iterable[Record]:
+        # The first step is always sampled, and its place on the x-axis holds the initial values.
+        if self.every_n_steps is None or step.target.step == self._initial_step:
+            return ()
+        return self._observe_if_changed(step.target)
+
+    def end_epoch(self, target: Target) -> Iterable[Record]:
+        period = self.every_n_epochs or (None if self.every_n_steps else 1)
+        return self._observe_if_changed(target) if period and target.epoch % period == 0 else ()
+
+    def finish(self, target: Target) -> Iterable[Record]:
+        return self._observe_if_changed(target)
+
+    def release(self) -> None:
+        self._ran_after: int | None = None
+        self._initial_step: int | None = None
+
+    def _keep(self, target: Target, batches: Iterator[tuple[Any, list[Call]]]) -> Iterable[Record]:
+        """Copy the examples from batches, each given with the ways to call the model on it."""
+        raise NotImplementedError
+
+    def _observe(self, target: Target, initial: bool) -> Iterable[Record]:
+        """Run the model on the kept examples."""
+        raise NotImplementedError
+
+    def _observe_if_changed(self, target: Target) -> Iterable[Record]:
+        if self._ran_after in (None, target.steps_done):
+            return ()
+        self._ran_after = target.steps_done
+        return self._observe(target, initial=False)
+
+    def _batches(self, target: Target, example: Example) -> Iterator[tuple[Any, list[Call]]]:
+        forward = target.model if example.forward is None else example.forward
+        if self.data is not None:
+            batches: Iterable[Any] = batches_of(self.data)
+        elif self.input_fn is None and (call := call_for_example(example, self._input_key)):
+            yield example.batch, [call]
+            return
+        elif example.batch is not None:
+            batches = [example.batch]
+        elif example.forward is not None:
+            given = example.kwargs or example.args
+            batches = [example.args[0] if len(example.args) == 1 else given]
+        else:
+            raise DoesNotFit(
+                "no call of the model could be seen, as inside a compiled function. Pass data= "
+                "with a loader or a batch."
+            )
+        for batch in batches:
+            yield batch, calls_for_batch(forward, batch, self._input_key, self.input_fn)

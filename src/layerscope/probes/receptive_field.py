@@ -1,0 +1,103 @@
+"""`EffectiveReceptiveField`: which part of the input a layer looks at, as training goes on."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from layerscope import options
+from layerscope.context.target import Target
+from layerscope.hooks.calls import Call
+from layerscope.hooks.feature_maps import Plan
+from layerscope.hooks.field_settings import FieldSettings
+from layerscope.hooks.receptive_field import ReceptiveField, make_plans, measure_fields
+from layerscope.pictures.receptive_field import AXIS_NAMES, check_colormap
+from layerscope.probes.fixed_examples import FixedExamplesProbe
+from layerscope.records import Image, Record, Scalar
+
+_AREA_PERCENTS = (20, 30, 50, 99)
+
+
+@dataclass(kw_only=True, eq=False)
+class EffectiveReceptiveField(FixedExamplesProbe):
+    """The mean absolute input gradient of a feature map's central unit, before and in training.
+
+    Writes the images `erf/initial` and `erf/trained`, and the scalars `erf/sigma_<axis>`,
+    `erf/support_<axis>` and `erf/area_<percent>`. `/<layer>` is appended for named layers.
+
+    >>> probe = EffectiveReceptiveField(layer=["layer2", "layer4"], log_scale=True)
+
+    Args:
+        layer: One or more modules' names; by default the last feature map with spatial extent.
+        wrt: A module whose output takes the input's place, such as an embedding.
+        position: The unit's index on the layer's grid, in place of the centre. For tokens, 0 is
+            the class token and -1 the last.
+        variant: "replknet" takes positive gradients of the rectified unit, and log10(1 + x).
+        input_layout: The axes of the input (or of `wrt`), such as "NHWC", where they are misread.
+        layer_layout: The same for the layer.
+        token_grid: The grid of patches that a layer's last tokens stand for, where it is misread.
+        colormap: The name of a Matplotlib colour map.
+        log_scale: Draw on a logarithmic scale, which shows the tails.
+    """
+
+    layer: str | Sequence[str] | None = None
+    wrt: str | None = None
+    position: int | Sequence[int] | None = None
+    variant: str = "absolute"
+    input_layout: str | None = None
+    layer_layout: str | None = None
+    token_grid: Sequence[int] | None = None
+    colormap: str = "inferno"
+    log_scale: bool = False
+
+    kind: ClassVar[str] = "erf"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settings = FieldSettings.checked(
+            layer=self.layer,
+            wrt=self.wrt,
+            position=self.position,
+            variant=self.variant,
+            input_layout=self.input_layout,
+            layer_layout=self.layer_layout,
+            token_grid=self.token_grid,
+        )
+        self.layer = self._settings.layers or None
+        self.position, self.token_grid = self._settings.position, self._settings.token_grid
+        check_colormap(self.colormap)
+        options.flag("log_scale", self.log_scale)
+
+    def release(self) -> None:
+        super().release()
+        self._plans: list[Plan] = []
+
+    def _keep(self, target: Target, batches: Iterator[tuple[Any, list[Call]]]) -> Iterable[Record]:
+        ways = (calls for _, calls in batches)
+        self._plans = make_plans(target.model, ways, self._settings, self.max_examples)
+        return ()
+
+    def _observe(self, target: Target, initial: bool) -> Iterable[Record]:
+        records: list[Record] = []
+        for field in measure_fields(target.model, self._plans, self._settings):
+            moment = "before training" if initial else f"after {target.steps_done:,} steps"
+            title = f"{field.title}, {moment}"
+            pixels = field.picture(colormap=self.colormap, log_scale=self.log_scale, title=title)
+            tag = self._tag("initial" if initial else "trained", field)
+            records.append(Image(tag, pixels, f"{title}, over {field.examples} examples"))
+            if field.problem:
+                self.tell(target, f"no field to measure for {field.title}, since {field.problem}.")
+            else:
+                records += (Scalar(self._tag(k, field), v) for k, v in _measures(field).items())
+        return records
+
+    def _tag(self, name: str, field: ReceptiveField) -> str:
+        named = self._settings.layers and field.layer
+        return self.tag(self.kind, f"{name}/{field.layer}" if named else name)
+
+
+def _measures(field: ReceptiveField) -> dict[str, float]:
+    values = {f"area_{percent}": field.area_ratio(percent / 100) for percent in _AREA_PERCENTS}
+    axes = AXIS_NAMES[-field.map.ndim :]
+    for axis, sigma, support in zip(axes, field.sigma, field.support, strict=True):
+        values |= {f"sigma_{axis}": sigma, f"support_{axis}": float(support)}
+    return values
