@@ -1,0 +1,155 @@
+"""Records other than scalars and histograms, as a JSON text and perhaps a file under `media/`."""
+
+import json
+import shutil
+import uuid
+import wave
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerscope import records as r
+from layerscope.pictures.encoding import png_bytes, wav_bytes
+from layerscope.runs.files import remove, safe_name
+from layerscope.runs.schema import DATABASE, damaged
+
+MEDIA = "media"
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A stored record. `file` is relative to the run folder, with forward slashes."""
+
+    kind: str
+    tag: str
+    file: str | None
+    data: str
+
+
+def to_json(value: object) -> str:
+    """JSON text, with NumPy's numbers as plain ones."""
+
+    def plain(other: object) -> Any:
+        if isinstance(other, np.generic):
+            return other.item()
+        raise TypeError(f"A run folder cannot store {other!r}: it is not plain JSON data")
+
+    return json.dumps(value, default=plain)
+
+
+def locate(folder: Path, file: str) -> Path:
+    """Where an item's file lies. A folder may come from anyone, so it cannot point outside."""
+    path = folder / file
+    if (folder / MEDIA).resolve() not in path.resolve().parents:
+        raise damaged(folder, f"{DATABASE} names a file outside {MEDIA}/")
+    return path
+
+
+def store(folder: Path, step: int, record: r.Record) -> Item:
+    """Write the record's file, if it has one, and return its row."""
+    file = None
+
+    def new_path(suffix: str) -> Path:
+        nonlocal file
+        # The random part keeps a superseded record's file, and several of one step, apart.
+        file = f"{MEDIA}/{safe_name(record.tag)}/{step:08d}-{uuid.uuid4().hex[:8]}{suffix}"
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        return folder / file
+
+    data: dict[str, Any] = {}
+    match record:
+        case r.Image():
+            new_path(".png").write_bytes(png_bytes(record.pixels))
+            data = {"caption": record.caption}
+        case r.Audio():
+            new_path(".wav").write_bytes(wav_bytes(record.samples, record.sample_rate))
+        case r.Matrix():
+            np.save(new_path(".npy"), np.asarray(record.values, np.float64))
+            data = {f.name: getattr(record, f.name) for f in fields(record)[2:]}
+        case r.Points(colors=None):
+            np.savez(new_path(".npz"), positions=record.positions)
+        case r.Points():
+            np.savez(new_path(".npz"), positions=record.positions, colors=np.asarray(record.colors))
+        case r.Artifact():
+            _copy(Path(record.path), new_path(""), folder)
+            data = {"name": Path(record.path).resolve().name}
+        case r.HParams():
+            data = {"values": dict(record.values), "metrics": dict(record.metrics)}
+        case r.Graph():
+            data = {
+                "nodes": [
+                    [n.name, n.op, n.scope, n.shapes, n.dtypes, dict(n.attributes)]
+                    for n in record.nodes
+                ],
+                "edges": record.edges,
+                "layers": [[getattr(x, f.name) for f in fields(x)] for x in record.layers],
+                "prefix": record.prefix,
+            }
+        case _:
+            data = {name: value for name, value in asdict(record).items() if name != "tag"}
+    return Item(type(record).__name__.lower(), record.tag, file, to_json(data))
+
+
+def _copy(source: Path, holder: Path, run: Path) -> None:
+    """Copy a file or folder into `holder` under its own name, leaving the run folder itself out."""
+    source, own = source.resolve(), {run.resolve(), (run / MEDIA).resolve()}
+
+    def ignored(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(parent, name) in own]
+
+    holder.mkdir()
+    try:
+        if source.is_dir():
+            shutil.copytree(source, holder / source.name, ignore=ignored)
+        else:
+            shutil.copyfile(source, holder / source.name)
+    except BaseException:
+        remove(holder)
+        raise
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def restore(folder: Path, item: Item) -> r.Record:
+    """The record that `store` was given. Audio comes back rounded to 16 bits."""
+    data = {name: _tuples(value) for name, value in json.loads(item.data).items()}
+    if item.file is not None:
+        return _restore_media(item, locate(folder, item.file), data)
+    match item.kind:
+        case "text":
+            return r.Text(item.tag, **data)
+        case "table":
+            return r.Table(item.tag, **data)
+        case "hparams":
+            return r.HParams(**data)
+        case "finding":
+            return r.Finding(**data)
+        case "graph":
+            nodes = tuple(r.Node(*node) for node in data["nodes"])
+            layers = tuple(r.Layer(*layer) for layer in data["layers"])
+            return r.Graph(nodes, data["edges"], layers, data["prefix"])
+    raise damaged(folder, f"a record has the unknown kind {item.kind!r}")
+
+
+def _restore_media(item: Item, path: Path, data: dict[str, Any]) -> r.Record:
+    match item.kind:
+        case "image":
+            from PIL import Image
+
+            with Image.open(path) as picture:
+                return r.Image(item.tag, np.atleast_3d(np.array(picture)), **data)
+        case "audio":
+            with wave.open(str(path)) as sound:
+                samples = np.frombuffer(sound.readframes(sound.getnframes()), "<i2")
+                scaled = (samples / 32767).astype(np.float32).reshape(-1, sound.getnchannels())
+                return r.Audio(item.tag, scaled, sound.getframerate())
+        case "matrix":
+            return r.Matrix(item.tag, np.load(path, allow_pickle=False), **data)
+        case "points":
+            with np.load(path, allow_pickle=False) as arrays:
+                return r.Points(item.tag, arrays["positions"], arrays.get("colors"))
+    return r.Artifact(item.tag, path / Path(data["name"]).name)

@@ -1,0 +1,122 @@
+"""Scalars and histograms as binary packs.
+
+A row for each record would make a large frame slow to write, and a row for each frame would make
+one tag slow to read. So series are numbered, 32 numbers make a block, and a pack holds one frame's
+values for one block. Its mask says which of the 32 slots are present.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope.summary import Summary
+
+BLOCK = 32
+SCALAR, HISTOGRAM = "scalar", "histogram"
+LOSS = "loss"  # `Frame.loss`, kept apart from a scalar that the user gave the same tag
+
+_TALLIES = ("numel", "nan", "posinf", "neginf", "zeros")
+_MOMENTS = ("min", "max", "mean", "std", "norm")
+_HEAD = np.dtype(
+    [*((name, "<i8") for name in _TALLIES), *((name, "<f8") for name in _MOMENTS), ("bins", "<u4")]
+)
+_fields = attrgetter(*_TALLIES, *_MOMENTS)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Values:
+    """Scalars (`heads` holds the numbers), or histograms (their fields, with `counts`)."""
+
+    heads: NDArray[Any]
+    counts: Sequence[NDArray[Any]] | None = None
+
+    @classmethod
+    def of_scalars(cls, numbers: Sequence[float]) -> "Values":
+        return cls(np.array(numbers, "<f8"))
+
+    @classmethod
+    def of_summaries(cls, summaries: Sequence[Summary]) -> "Values":
+        heads = np.array([(*_fields(each), len(each.counts)) for each in summaries], _HEAD)
+        return cls(heads, [np.asarray(each.counts, np.int64) for each in summaries])
+
+    def take(self, indices: NDArray[np.intp]) -> "Values":
+        counts = self.counts and [self.counts[index] for index in indices.tolist()]
+        return Values(self.heads[indices], counts)
+
+    def summaries(self) -> list[Summary]:
+        found = []
+        for head, counts in zip(self.heads.tolist(), self.counts or (), strict=True):
+            fields = dict(zip(_TALLIES + _MOMENTS, head, strict=False))
+            edges = _edges(fields["min"], fields["max"], len(counts))
+            found.append(Summary(**fields, counts=counts.astype(np.int64), edges=edges))
+        return found
+
+
+def _edges(low: float, high: float, bins: int) -> NDArray[np.float64]:
+    if not bins:
+        return np.empty(0)
+    if high - low == np.inf:
+        return np.linspace(low / 4, high / 4, bins + 1) * 4
+    return np.linspace(low, high, bins + 1)
+
+
+def encode(values: Values) -> bytes:
+    """The heads, then any counts in the narrowest unsigned type that holds them."""
+    if values.counts is None:
+        return values.heads.tobytes()
+    counts = np.concatenate(values.counts)
+    width = np.min_scalar_type(int(counts.max(initial=0))).itemsize
+    return values.heads.tobytes() + counts.astype(f"<u{width}").tobytes()
+
+
+def split(numbers: NDArray[np.int64], values: Values) -> Iterator[tuple[int, int, bytes]]:
+    """The (block, mask, data) of each pack, for the values of the series with these numbers."""
+    order = np.argsort(numbers)
+    blocks, slots = np.divmod(numbers[order], BLOCK)
+    starts = np.flatnonzero(np.diff(blocks, prepend=-1))
+    masks = np.bitwise_or.reduceat(np.int64(1) << slots, starts).tolist()
+    for mask, (start, stop) in zip(masks, pairwise([*starts, len(order)]), strict=True):
+        yield int(blocks[start]), mask, encode(values.take(order[start:stop]))
+
+
+def slots_of(masks: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """For each value in a run of packs: which pack it is in, and its slot."""
+    packs, slots = np.nonzero(np.array(masks, np.int64)[:, None] >> np.arange(BLOCK) & 1)
+    return packs, slots
+
+
+class _Counts(Sequence[NDArray[Any]]):
+    """The counts in a run of packs, as views that are made only when they are asked for."""
+
+    def __init__(self, tails: list[NDArray[Any]], places: NDArray[np.int64]) -> None:
+        self._tails, self._places = tails, places
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: Any) -> Any:
+        pack, start, stop = self._places[index].tolist()
+        return self._tails[pack][start:stop]
+
+
+def decode(kind: str, masks: Sequence[int], packs: Sequence[bytes]) -> Values:
+    """All values in a run of packs, in the order of `slots_of(masks)`."""
+    if kind != HISTOGRAM:
+        return Values(np.frombuffer(b"".join(packs), "<f8"))
+    sizes = np.array([mask.bit_count() for mask in masks])
+    cuts = (sizes * _HEAD.itemsize).tolist()
+    heads = np.frombuffer(b"".join(p[:cut] for p, cut in zip(packs, cuts, strict=True)), _HEAD)
+    bins = heads["bins"].astype(np.int64)
+    totals = np.add.reduceat(bins, np.cumsum(sizes) - sizes)
+    tails = [
+        np.frombuffer(pack, f"<u{(len(pack) - cut) // total if total else 1}", total, cut)
+        for pack, cut, total in zip(packs, cuts, totals.tolist(), strict=True)
+    ]
+    owners = np.repeat(np.arange(len(packs)), sizes)
+    stops = np.cumsum(bins) - (np.cumsum(totals) - totals)[owners]
+    return Values(heads, _Counts(tails, np.stack([owners, stops - bins, stops], axis=1)))

@@ -1,0 +1,96 @@
+"""`load_run`, and the `Run` that it returns."""
+
+import difflib
+import os
+from pathlib import Path
+
+from layerscope.records import Finding, Position, Record
+from layerscope.runs.changes import STEP_AXIS
+from layerscope.runs.packs import HISTOGRAM, LOSS, SCALAR
+from layerscope.runs.snapshot import Column, Snapshot
+from layerscope.summary import Summary
+
+
+class Run:
+    """A run folder as it stood when `load_run` opened it. An unknown tag raises `KeyError`."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def __repr__(self) -> str:
+        return f"<Run {str(self.path)!r} at step {self.position.step}>"
+
+    @property
+    def path(self) -> Path:
+        """The run folder."""
+        return self._snapshot.folder
+
+    @property
+    def position(self) -> Position:
+        """How far training came: the next step and epoch, and further counts."""
+        return self._snapshot.position
+
+    @property
+    def attempts(self) -> int:
+        """One, plus the number of times that training went back to an earlier step."""
+        return self._snapshot.attempts
+
+    def tags(self) -> list[str]:
+        """Every tag: scalars and histograms, with layers in model order, and then the rest."""
+        tags = [series.tag for series in self._snapshot.series]
+        return list(dict.fromkeys(tags + [entry.tag for entry in self._snapshot.entries]))
+
+    def scalars(self, tag: str, axis: str | None = None) -> list[tuple[int, float]]:
+        """A tag's (step, value) pairs. For a tag logged by epoch, say, the first is the epoch.
+
+        `axis` picks one where the tag has several; the default is then `"step"`.
+        """
+        column = self._column((SCALAR, LOSS), tag, axis)
+        return list(zip(column.x.tolist(), column.heads.tolist(), strict=True))
+
+    def histograms(self, tag: str, axis: str | None = None) -> list[tuple[int, Summary]]:
+        """A tag's (step, summary) pairs. `axis` is as in `scalars`."""
+        column = self._column((HISTOGRAM,), tag, axis)
+        summaries = column.values.take(column.rows).summaries()
+        return list(zip(column.x.tolist(), summaries, strict=True))
+
+    def records(self, tag: str) -> list[tuple[int, Record]]:
+        """A tag's (step, record) pairs of the other kinds: images, texts, tables and so on."""
+        entries = [entry for entry in self._snapshot.entries if entry.tag == tag]
+        if not entries:
+            raise self._unknown("such record", tag, [e.tag for e in self._snapshot.entries])
+        found = [(entry.x, self._snapshot.record(entry)) for entry in entries]
+        return [(x, record) for x, record in found if record is not None]
+
+    def findings(self) -> list[Finding]:
+        """What `Diagnostics` found, in order. Empty also where it did not run."""
+        found = [self._snapshot.record(e) for e in self._snapshot.entries if e.kind == "finding"]
+        return [record for record in found if isinstance(record, Finding)]
+
+    def _column(self, kinds: tuple[str, ...], tag: str, axis: str | None) -> Column:
+        candidates = [series for series in self._snapshot.series if series.kind in kinds]
+        axes = {series.axis: series for series in candidates if series.tag == tag}
+        if axes and axis is not None and axis not in axes:
+            raise KeyError(f"{tag!r} has no axis {axis!r}; it was logged by {', '.join(axes)}")
+        if axes:
+            series = axes.get(axis or STEP_AXIS) or next(iter(axes.values()))
+            for column in self._snapshot.columns([series]):
+                return column
+        raise self._unknown(kinds[0], tag, [series.tag for series in candidates])
+
+    def _unknown(self, what: str, tag: str, known: list[str]) -> KeyError:
+        close = difflib.get_close_matches(str(tag), set(known), n=3)
+        hint = f"close ones: {', '.join(close)}" if close else "tags() lists what it has"
+        return KeyError(f"The run {self.path} has no {what} under the tag {tag!r}; {hint}")
+
+
+def load_run(path: str | os.PathLike[str], attempt: int | None = None) -> Run:
+    """Open a run folder for reading, also while it is being written.
+
+    `attempt` (from 1) shows the run as it was before a restart superseded some of its records.
+
+    >>> run = layerscope.load_run("runs/default/run-1")
+    >>> run.scalars("gradient_norm/total")
+    [(0, 2.31), (49, 0.87)]
+    """
+    return Run(Snapshot(Path(path).expanduser().absolute(), attempt))

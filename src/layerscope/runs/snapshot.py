@@ -1,0 +1,195 @@
+"""`Snapshot`: a run folder at one moment, read in bulk. The report and `Run` are built on it."""
+
+import json
+import sqlite3
+import zlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope import options
+from layerscope.records import Position, Record
+from layerscope.runs import items, packs, schema
+from layerscope.runs.packs import BLOCK, LOSS, SCALAR, Values
+
+_FRAME = np.dtype([("id", "i8"), ("step", "i8"), ("epoch", "i8"), ("x", "i8"), ("time", "f8")])
+_PAGE = 2000  # rows a query, so that the writer is never locked out for long
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    """The scalars or histograms of one tag on one axis."""
+
+    kind: str
+    number: int
+    tag: str
+    axis: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Column:
+    """A series' entries, in the order of their x: `frames[i]` holds `values` at `rows[i]`."""
+
+    series: Series
+    frames: NDArray[np.void]
+    values: Values
+    rows: NDArray[np.intp]
+
+    @property
+    def x(self) -> NDArray[np.int64]:
+        return self.frames["x"]
+
+    @property
+    def heads(self) -> NDArray[np.float64]:
+        """The numbers of a scalar series, or a table of the fields of a histogram series."""
+        return self.values.heads[self.rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """Where a record other than a scalar or a histogram is stored."""
+
+    id: int
+    kind: str
+    tag: str
+    frame: int
+    axis: str
+    x: int
+
+
+def read_position(db: sqlite3.Connection) -> tuple[Position, bool]:
+    """The stored position, and whether training was still going on there."""
+    row = db.execute("SELECT value FROM state WHERE key = 'position'").fetchone()
+    if row is None:  # frames were written with no monitor
+        step, epoch = db.execute("SELECT max(step) + 1, max(epoch) FROM frames").fetchone()
+        return Position(step or 0, epoch or 0), False
+    state = json.loads(row[0])
+    return Position(state["step"], state["epoch"], state["counters"]), state["running"]
+
+
+class Snapshot:
+    """The frames that were committed when it was made, less those that a restart superseded."""
+
+    def __init__(self, folder: Path, attempt: int | None = None) -> None:
+        if not schema.exists(folder):
+            raise FileNotFoundError(_not_a_run(folder))
+        schema.check(folder)
+        self.folder = folder
+        with schema.connect(folder) as db:
+            db.execute("BEGIN")
+            self.position, self.running = read_position(db)
+            restarts = db.execute("SELECT last_frame, step FROM restarts ORDER BY id").fetchall()
+            frames = np.fromiter(
+                db.execute("SELECT id, step, epoch, x, time FROM frames ORDER BY id"), _FRAME
+            )
+        self.attempts = len(restarts) + 1
+        self.attempt = options.integer(
+            "attempt", self.attempts if attempt is None else attempt, 1, self.attempts
+        )
+        live = np.ones(len(frames), bool)
+        for last_frame, step in restarts[: self.attempt - 1]:
+            live &= (frames["id"] > last_frame) | (frames["step"] < step)
+        if self.attempt < self.attempts:
+            live &= frames["id"] <= restarts[self.attempt - 1][0]
+        self.frames = frames[live]
+        if self.attempt < self.attempts:
+            step, epoch = self.frames["step"].max(initial=-1), self.frames["epoch"].max(initial=0)
+            self.position, self.running = Position(int(step) + 1, int(epoch)), False
+        self._row_of = {frame: row for row, frame in enumerate(self.frames["id"].tolist())}
+
+    @cached_property
+    def series(self) -> list[Series]:
+        """The series that have an entry, in the order in which their frames listed them."""
+        with schema.connect(self.folder) as db:
+            query = "SELECT kind, number, tag, axis, precedes FROM series ORDER BY id"
+            rows = db.execute(query).fetchall()
+            present = {}
+            for kind, block in {(row[0], row[1] // BLOCK) for row in rows}:
+                query = "SELECT frame, mask FROM packs WHERE kind = ? AND block = ?"
+                found = db.execute(query, (kind, block)).fetchall()
+                masks = [mask for frame, mask in found if frame in self._row_of]
+                present[kind, block] = int(np.bitwise_or.reduce(np.array(masks, np.int64)))
+        ordered: list[Series] = []
+        known: dict[tuple[str, int], Series] = {}
+        for kind, number, tag, axis, precedes in rows:
+            place = len(ordered) if precedes is None else ordered.index(known[kind, precedes])
+            known[kind, number] = Series(kind, number, tag, axis)
+            ordered.insert(place, known[kind, number])
+        live = [s for s in ordered if present[s.kind, s.number // BLOCK] >> s.number % BLOCK & 1]
+        own_loss = any(s.kind == SCALAR and s.tag == LOSS for s in live)
+        return [s for s in live if not (own_loss and s.kind == LOSS)]
+
+    def columns(self, wanted: Collection[Series], frames: range | None = None) -> Iterator[Column]:
+        """The wanted series, one block at a time; `frames` limits them to a range of frame ids."""
+        if frames is None:
+            frames = range(int(self.frames["id"].max(initial=0)) + 1)
+        blocks: dict[tuple[str, int], list[Series]] = {}
+        for series in wanted:
+            blocks.setdefault((series.kind, series.number // BLOCK), []).append(series)
+        for (kind, block), members in blocks.items():
+            if not (found := self._packs(kind, block, frames)):
+                continue
+            frame_rows, masks, data = zip(*found, strict=True)
+            values = packs.decode(kind, masks, data)
+            owners, slots = packs.slots_of(masks)
+            holders = self.frames[np.array(frame_rows)]
+            for series in members:
+                rows = np.flatnonzero(slots == series.number % BLOCK)
+                rows = rows[np.argsort(holders["x"][owners[rows]], kind="stable")]
+                if len(rows):
+                    yield Column(series, holders[owners[rows]], values, rows)
+
+    def _packs(self, kind: str, block: int, frames: range) -> list[tuple[int, int, bytes]]:
+        query = """SELECT frame, mask, crc, data FROM packs
+            WHERE kind = ? AND block = ? AND frame >= ? AND frame < ? ORDER BY frame LIMIT ?"""
+        found = []
+        start = frames.start
+        with schema.connect(self.folder) as db:
+            while page := db.execute(query, (kind, block, start, frames.stop, _PAGE)).fetchall():
+                start = page[-1][0] + 1
+                for frame, mask, crc, data in page:
+                    if zlib.crc32(data) != crc:
+                        raise schema.damaged(self.folder, f"a {kind} pack fails its checksum")
+                    if frame in self._row_of:
+                        found.append((self._row_of[frame], mask, data))
+        return found
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """The other records, in the order in which they were written."""
+        query = """SELECT items.id, kind, tag, frame, axis, x
+            FROM items JOIN frames ON frames.id = frame ORDER BY items.id"""
+        with schema.connect(self.folder) as db:
+            rows = db.execute(query).fetchall()
+        return [Entry(*row) for row in rows if row[3] in self._row_of]
+
+    def item(self, entry: Entry) -> items.Item | None:
+        """An entry's row, or None if the writer has since replaced it with a later one."""
+        with schema.connect(self.folder) as db:
+            query = "SELECT kind, tag, file, data FROM items WHERE id = ?"
+            row = db.execute(query, (entry.id,)).fetchone()
+        return None if row is None else items.Item(*row)
+
+    def record(self, entry: Entry) -> Record | None:
+        """An entry's record, or None if the writer has since replaced it with a later one."""
+        item = self.item(entry)
+        try:
+            return None if item is None else items.restore(self.folder, item)
+        except FileNotFoundError:
+            if self.item(entry) is None:
+                return None
+            raise
+
+
+def _not_a_run(folder: Path) -> str:
+    if not folder.exists():
+        return f"There is no run folder at {folder}: the path does not exist."
+    inside = [*folder.glob(f"*/{schema.DATABASE}"), *folder.glob(f"*/*/{schema.DATABASE}")]
+    inside += [folder] if folder.name == schema.DATABASE else []
+    newest = max(inside, key=lambda file: file.stat().st_mtime, default=None)
+    hint = f" Did you mean {newest.parent}?" if newest else ""
+    return f"{folder} is not a run folder: it has no {schema.DATABASE}.{hint}"
