@@ -8,17 +8,19 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layerscope import options
+from layerscope.stats.quiet import quietly
+from layerscope.stats.values import SCALES
 from layerscope.summary import Summary
 
 
-def even_edges(low: float, high: float, bins: int) -> NDArray[np.float64]:
-    """`bins + 1` edges that never run backwards, even where `high - low` would overflow."""
-    shrink = 0.5 if math.isinf(high - low) else 1.0
-    steps = np.arange(bins + 1) / bins
-    edges = (
-        np.minimum(low * shrink + steps * (high * shrink - low * shrink), high * shrink) / shrink
-    )
-    edges[0], edges[-1] = low, high
+@quietly
+def even_edges(low: ArrayLike, high: ArrayLike, bins: int) -> NDArray[np.float64]:
+    """`bins + 1` edges that never run backwards; for columns of ends, a row of edges for each."""
+    low, high = np.atleast_1d(low), np.atleast_1d(high)
+    shrink = np.where(np.isinf(high - low), 0.5, 1.0)
+    first, last = low * shrink, high * shrink
+    edges = np.minimum(first + np.arange(bins + 1) / bins * (last - first), last) / shrink
+    edges[..., :1], edges[..., -1:] = low, high
     return edges
 
 
@@ -99,13 +101,21 @@ def _rebinned(part: Summary, low: float, high: float, bins: int) -> NDArray[np.i
         return counts
     # Rounding the running total, and not each bin, is what keeps the sum.
     running = np.concatenate([[0], np.cumsum(part.counts)])
-    below = np.interp(np.arange(bins + 1), np.linspace(first, last, running.size), running)
+    edges = np.arange(bins + 1)
+    below = np.interp(edges, np.linspace(first, last, running.size), running)
+    # The part's min and max are values that are known, so they keep their own bins.
+    between = (first < edges) & (edges <= last) & (edges < bins)
+    below[between] = below[between].clip(1, part.finite - 1)
     return np.diff(np.rint(below).astype(np.int64))
 
 
+@quietly
 def rescaled(summary: Summary, factor: float, scale: str = "linear") -> Summary:
-    """The summary of the same values times a positive `factor`. The tallies are kept."""
-    options.choice("scale", scale, ("linear", "log"))
+    """The summary of the same values times a positive `factor`.
+
+    The tallies are kept as they are, so on the log scale `zeros` still counts what was 1 or -1.
+    """
+    options.choice("scale", scale, SCALES)
     if not 0 < factor < math.inf:
         raise ValueError(f"factor must be positive and finite, got {factor!r}")
     if scale == "linear":

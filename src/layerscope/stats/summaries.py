@@ -1,83 +1,116 @@
-"""Summaries of tensors."""
+"""Summaries of tensors, in two phases: first tallies, range and moments, then counts."""
 
-import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from layerscope import options
-from layerscope.stats.merging import merge_moments, with_counts
-from layerscope.stats.values import Values, leaves
+from layerscope.stats import device, host, rows
+from layerscope.stats.placement import ACCELERATORS
+from layerscope.stats.rows import Floats, Integers, Layout
+from layerscope.stats.values import SCALES, Values
 from layerscope.summary import Summary
 
 K = TypeVar("K", bound=Hashable)
 
+MAX_FINE_BINS = 4096  # for histograms that `merge_summaries` will make coarser
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Pending:
-    """Summaries that were started, for `collect`."""
+    """Summaries that were started, for `collect`. It holds none of the summarized tensors."""
 
-    done: dict[Any, Summary]
-
-
-def _blocks(key: object, values: Values, scale: str) -> Iterator[torch.Tensor]:
-    for leaf in leaves(key, values):
-        for block in leaf.to_dense().reshape(-1).split(1 << 18):
-            block = block.cpu()
-            block = block.to(torch.complex128).abs() if block.is_complex() else block.double()
-            yield block.abs().log10() if scale == "log" else block
+    keys: list[Any]
+    counts: Integers  # a row for each key, with what the CPU has counted
+    on_host: list[tuple[Layout, Floats]]
+    on_devices: list[device.Result]
 
 
-def _moments(block: torch.Tensor) -> Summary:
-    x = block[block.isfinite()]
-    tallies = (block.isnan(), block.isposinf(), block.isneginf(), block == 0)
-    moments = [math.nan] * 5
-    if x.numel():
-        moments = [float(m) for m in (x.min(), x.max(), x.mean(), x.std(correction=0), x.norm())]
-    fields: list[Any] = [block.numel(), *(int(t.sum()) for t in tallies), *moments]
-    fields += [np.empty(0, np.int64), np.empty(0)]
-    return Summary(*fields)
+def summarize(tensor: Values, bins: int = 64) -> Summary:
+    """Exact tallies, moments and a histogram of a tensor, or of nested lists of tensors together.
 
+    Any dtype, layout and device will do. Complex values count by magnitude, and a sparse tensor's
+    implicit zeros count too. `bins` is from 1 to 512.
 
-def count_many(
-    mapping: Mapping[K, Values], ranges: Mapping[K, Summary], bins: int, scale: str = "linear"
-) -> dict[K, NDArray[np.int64]]:
-    """Count each key's finite values in even bins from the `min` to the `max` of its range."""
-    found = {}
-    for key, values in mapping.items():
-        found[key] = np.zeros(bins, np.int64)
-        low, high = ranges[key].min, ranges[key].max
-        for block in _blocks(key, values, scale) if bins and ranges[key].finite else ():
-            at = (block[block.isfinite()] - low) / (high - low or 1.0) * bins
-            found[key] += at.clamp(0, bins - 1).long().bincount(minlength=bins).numpy()
-    return found
-
-
-def start_summaries(mapping: Mapping[K, Values], bins: int, scale: str = "linear") -> Pending:
-    """Start to summarize; the tensors may be overwritten as soon as this returns."""
-    ranges = {
-        key: merge_moments(map(_moments, _blocks(key, values, scale)))
-        for key, values in mapping.items()
-    }
-    counts = count_many(mapping, ranges, bins, scale)
-    return Pending({key: with_counts(ranges[key], counts[key]) for key in mapping})
-
-
-def collect(pendings: Sequence[Pending]) -> list[dict[Any, Summary]]:
-    """The summaries of each pending."""
-    return [pending.done for pending in pendings]
+    >>> summary = layerscope.summarize(torch.tensor([0.0, 1.0, 4.0, float("nan")]), bins=2)
+    >>> summary.counts.tolist(), summary.max, summary.nan
+    ([2, 1], 4.0, 1)
+    """
+    return summarize_many({"tensor": tensor}, bins)["tensor"]
 
 
 def summarize_many(mapping: Mapping[K, Values], bins: int = 64) -> dict[K, Summary]:
-    """A `Summary` for each key."""
+    """`summarize` for each value of a mapping, in batches and with one transfer a device.
+
+    >>> summaries = layerscope.summarize_many(torch.nn.Linear(4, 3).state_dict())
+    >>> summaries["weight"].numel
+    12
+    """
     bins = options.integer("bins", bins, 1, options.MAX_BINS)
     return collect([start_summaries(mapping, bins)])[0]
 
 
-def summarize(tensor: Values, bins: int = 64) -> Summary:
-    """The `Summary` of a tensor."""
-    return summarize_many({"tensor": tensor}, bins)["tensor"]
+def start_summaries(mapping: Mapping[K, Values], bins: int, scale: str = "linear") -> Pending:
+    """Start to summarize, without waiting for any device.
+
+    The tensors may be overwritten or freed as soon as this returns. With `bins=0` there are only
+    tallies and moments. The scale `"log"` summarizes `log10(abs(x))`, so zeros count as `neginf`.
+    """
+    counts = _zero_counts(mapping, bins, scale)
+    work = partial(device.summarize, bins=bins, scale=scale)
+    on_devices, left = ACCELERATORS.start(mapping, work)
+    on_host = []
+    if blocks := host.plan(left, bins, scale):
+        layout, table = host.measure(blocks)
+        on_host.append((layout, table))
+        if bins:
+            host.count(blocks, *host.ranges(layout, table, len(mapping)), counts)
+    return Pending(list(mapping), counts, on_host, on_devices)
+
+
+def collect(pendings: Sequence[Pending]) -> list[dict[Any, Summary]]:
+    """The summaries of each pending, with one transfer a device for all of them."""
+    fetched = iter(device.fetch([result for one in pendings for result in one.on_devices]))
+    found = []
+    for pending in pendings:
+        tables, counts = list(pending.on_host), pending.counts.copy()
+        for result in pending.on_devices:
+            table = next(fetched)
+            tables.append((result.layout, table[:, : rows.COLUMNS]))
+            result.layout.add_counts(counts, table[:, rows.COLUMNS :])
+        found.append(rows.assemble(pending.keys, tables, counts))
+    return found
+
+
+def count_many(
+    mapping: Mapping[K, Values], ranges: Mapping[K, Summary], bins: int, scale: str = "linear"
+) -> dict[K, Integers]:
+    """Count each key's finite values in even bins from the `min` to the `max` of its range.
+
+    Counts over the same range can be added up, and then given to `with_counts`. A value outside
+    the range counts in the nearest bin; a range with no width puts all values in the first.
+    """
+    counts = _zero_counts(mapping, bins, scale)
+    if bins:
+        low = np.array([ranges[key].min for key in mapping], np.float64)
+        high = np.array([ranges[key].max for key in mapping], np.float64)
+        work = partial(device.count, bins=bins, scale=scale, grids=rows.grids(low, high, bins))
+        results, left = ACCELERATORS.start(mapping, work)
+        host.count(host.plan(left, bins, scale), low, high, counts)
+        for result, table in zip(results, device.fetch(results), strict=True):
+            result.layout.add_counts(counts, table)
+    return dict(zip(mapping, counts, strict=True))
+
+
+def _zero_counts(mapping: object, bins: int, scale: str) -> Integers:
+    """Check the arguments that both phases take, and make room for the counts."""
+    if not isinstance(mapping, Mapping):
+        raise TypeError(
+            "mapping must map keys to tensors, as dict(model.named_parameters()) does; "
+            f"got {type(mapping).__name__}"
+        )
+    options.choice("scale", scale, SCALES)
+    return np.zeros((len(mapping), options.integer("bins", bins, 0, MAX_FINE_BINS)), np.int64)

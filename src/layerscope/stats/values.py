@@ -1,19 +1,102 @@
-"""What can be summarized, and how to walk it in pieces of bounded size."""
+"""What can be summarized, and how it is cut into dense pieces of bounded size."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
-Values: TypeAlias = "torch.Tensor | Sequence[Values]"
+Values: TypeAlias = "Tensor | Sequence[Values]"
 Scale: TypeAlias = Literal["linear", "log"]
+SCALES = ("linear", "log")
 
 
-def leaves(key: object, values: object) -> list[torch.Tensor]:
-    if isinstance(values, torch.Tensor):
-        if values.is_meta:
-            raise ValueError(f"cannot summarize {key!r}: a tensor on the meta device has no values")
-        return [values.detach()]
+class Piece(NamedTuple):
+    """Some of a key's values: a detached, dense tensor that is not empty."""
+
+    owner: int  # the position of the key
+    tensor: Tensor
+    numel: int
+    weight: int = 1  # how many values each element stands for
+
+
+def pieces_of(owner: int, key: object, values: object) -> list[Piece]:
+    """The values under one key, without copying or densifying them."""
     if isinstance(values, list | tuple):
-        return [leaf for item in values for leaf in leaves(key, item)]
-    raise TypeError(f"{key!r} must be a tensor or a list of tensors, got {type(values).__name__}")
+        return [piece for item in values for piece in pieces_of(owner, key, item)]
+    if not isinstance(values, Tensor):
+        raise TypeError(f"{key!r} must be a tensor or a list of them, got {type(values).__name__}")
+    if hasattr(values, "device_mesh"):
+        raise TypeError(
+            f"{key!r} is a DTensor, and this rank holds only part of it. Pass its full_tensor(), "
+            "or its to_local() for a summary of this rank's shard."
+        )
+    if values.is_meta:
+        raise ValueError(f"{key!r} is on the meta device, so it has no values to summarize")
+    tensor = values.detach()
+    if tensor.is_nested:
+        return pieces_of(owner, key, tensor.unbind())
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout is not torch.strided:
+        return _stored_and_implicit(owner, key, tensor)
+    numel = tensor.numel()
+    return [Piece(owner, tensor, numel)] if numel else []
+
+
+def _stored_and_implicit(owner: int, key: object, tensor: Tensor) -> list[Piece]:
+    if tensor.is_mkldnn:
+        return pieces_of(owner, key, tensor.to_dense())
+    # Entries that repeat an index add up to one value.
+    stored = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    pieces = pieces_of(owner, key, stored)
+    if implicit := tensor.numel() - stored.numel():
+        pieces.append(Piece(owner, stored.new_zeros(1), 1, implicit))
+    return pieces
+
+
+def cut(piece: Piece, limit: int) -> list[Piece]:
+    """The same values as views of at most `limit` elements."""
+    if piece.numel <= limit and piece.tensor.is_contiguous():
+        return [piece]
+    views = _views(piece.tensor, limit)
+    return [Piece(piece.owner, view, view.numel(), piece.weight) for view in views]
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A view with the same values, which is contiguous for a transposed or channels-last tensor."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def _views(tensor: Tensor, limit: int) -> Sequence[Tensor]:
+    tensor = in_memory_order(tensor)
+    if tensor.is_contiguous():
+        return tensor.view(-1).split(limit)
+    row = tensor.numel() // tensor.size(0)
+    if row <= limit:
+        return tensor.split(limit // row)
+    return [view for part in tensor.unbind() for view in _views(part, limit)]
+
+
+def joined(tensors: Sequence[Tensor], numel: int) -> Tensor:
+    """A flat copy of tensors that share a dtype and a device."""
+    flat = [tensor.flatten() for tensor in tensors]
+    # `out=` keeps autocast from changing or refusing the dtype.
+    return torch.cat(flat, out=flat[0].new_empty(numel))
+
+
+def as_float64(tensor: Tensor, scale: str) -> Tensor:
+    """The numbers that are summarized. It may be `tensor` itself."""
+    if tensor.is_complex():
+        tensor = tensor.to(torch.complex128).abs()
+    if scale == "linear":
+        return tensor.to(torch.float64)
+    magnitudes = tensor.to(torch.float64, copy=True).abs_()
+    if not magnitudes.is_cpu or magnitudes.amin() > 0:
+        return magnitudes.log10_()
+    # The CPU takes ten times as long over the logarithm of 0, so get -inf as (log10(1) - 1) / 0.
+    present = magnitudes.sign()
+    absent = 1 - present
+    return magnitudes.add_(absent).log10_().sub_(absent).div_(present)

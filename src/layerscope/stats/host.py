@@ -1,0 +1,126 @@
+"""Reducing pieces on the CPU, a block at a time."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from layerscope.stats import rows
+from layerscope.stats.kernels import KERNELS
+from layerscope.stats.rows import Floats, Integers, Layout
+from layerscope.stats.values import Piece, as_float64, cut, in_memory_order, joined
+
+T = TypeVar("T")
+
+BLOCK = 1 << 18  # elements: small enough for the cache, large enough to hide Python's overhead
+_SMALL = BLOCK // 16  # up to here, copying a piece next to others costs less than a call of its own
+_COPIES_AT_ONCE = 4  # blocks that may hold memory of their own at the same time
+
+
+class Block:
+    """Pieces of one dtype that a kernel takes in one call."""
+
+    def __init__(self, pieces: list[Piece], scale: str, in_place: bool = False) -> None:
+        self.layout = Layout.of(pieces)
+        self.offsets = np.array([0, *accumulate(piece.numel for piece in pieces)], np.int64)
+        self.numel = int(self.offsets[-1])
+        self.in_place = in_place  # whether the work on it takes no memory
+        self._tensors = [piece.tensor for piece in pieces]
+        self._scale = scale
+        self._kept: NDArray[Any] | None = None
+
+    def load(self, keep: bool) -> NDArray[Any]:
+        """The values as flat float32 or float64, sharing the tensor's memory where they can."""
+        if self._kept is not None:
+            return self._kept
+        tensors = [tensor if tensor.is_cpu else tensor.cpu() for tensor in self._tensors]
+        flat = tensors[0] if len(tensors) == 1 else joined(tensors, self.numel)
+        if self._scale == "linear" and (flat.dtype == torch.float32 or flat.itemsize <= 2):
+            flat = flat.float()
+        else:
+            flat = as_float64(flat, self._scale)
+        values = flat.contiguous().numpy(force=True).reshape(-1)
+        if keep or self.in_place:
+            self._kept = values
+        return values
+
+
+def plan(pieces: Sequence[Piece], bins: int, scale: str) -> list[Block]:
+    """Cut large pieces and gather small ones."""
+    blocks = []
+    waiting: dict[torch.dtype, list[Piece]] = defaultdict(list)
+    filled: dict[torch.dtype, int] = defaultdict(int)
+    for piece in pieces:
+        if piece.numel > _SMALL:
+            in_place = _in_place(piece.tensor, scale)
+            parts = cut(piece, 4 * BLOCK if in_place else BLOCK)
+            blocks += [Block([part], scale, in_place) for part in parts]
+            continue
+        dtype = piece.tensor.dtype
+        waiting[dtype].append(piece)
+        filled[dtype] += piece.numel + bins
+        if filled[dtype] > BLOCK - 2 * _SMALL:
+            blocks.append(Block(waiting.pop(dtype), scale))
+            filled[dtype] = 0
+    return blocks + [Block(group, scale) for group in waiting.values()]
+
+
+def _in_place(tensor: torch.Tensor, scale: str) -> bool:
+    plain = tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and not tensor.is_neg()
+    return plain and scale == "linear" and KERNELS.fast and in_memory_order(tensor).is_contiguous()
+
+
+def measure(blocks: Sequence[Block]) -> tuple[Layout, Floats]:
+    """A row for each piece."""
+    tables = _each(blocks, lambda block, values: KERNELS.run("measure", values, block.offsets))
+    return Layout.joined([block.layout for block in blocks]), np.concatenate(list(tables))
+
+
+def ranges(layout: Layout, table: Floats, keys: int) -> tuple[Floats, Floats]:
+    """Each key's lowest and highest finite value."""
+    low, high = np.full(keys, np.inf), np.full(keys, -np.inf)
+    np.minimum.at(low, layout.owners, table[:, rows.LOW])
+    np.maximum.at(high, layout.owners, table[:, rows.HIGH])
+    return low, high
+
+
+def count(blocks: Sequence[Block], low: Floats, high: Floats, totals: Integers) -> None:
+    """Add to each key's `totals` its counts over its range."""
+    bins = totals.shape[1]
+    grids = rows.grids(low, high, bins)
+
+    def work(block: Block, values: NDArray[Any]) -> Integers:
+        return KERNELS.run("count", values, block.offsets, grids[block.layout.owners], bins)
+
+    for block, counts in zip(blocks, _each(blocks, work), strict=True):
+        block.layout.add_counts(totals, counts)
+
+
+def _each(blocks: Sequence[Block], work: Callable[[Block, NDArray[Any]], T]) -> Iterator[T]:
+    """`work` on each block's values, in order, on as many threads as torch may use.
+
+    Only this thread calls torch, which would start a team of its own in each of the others. The
+    threads end with the call, so none is there to be lost in a fork.
+    """
+    threads = min(torch.get_num_threads(), len(blocks), sum(b.numel for b in blocks) // (2 * BLOCK))
+    keep = len(blocks) <= _COPIES_AT_ONCE
+    if threads < 2:
+        yield from (work(block, block.load(keep)) for block in blocks)
+        return
+    with ThreadPoolExecutor(threads, "layerscope-stats") as pool:
+        running: deque[Future[T]] = deque()
+        for block in blocks:
+            while len(running) >= (2 * threads if block.in_place else _COPIES_AT_ONCE):
+                yield running.popleft().result()
+            values = block.load(keep)
+            try:
+                running.append(pool.submit(work, block, values))
+            except RuntimeError:  # a pool takes no work once the main thread has ended
+                running.append(Future())
+                running[-1].set_result(work(block, values))
+        yield from (future.result() for future in running)
