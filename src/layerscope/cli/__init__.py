@@ -1,1 +1,47 @@
-"""The layerscope command."""
+"""The layerscope command. Each subcommand is a module whose `add_parser` sets `handler`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from layerscope import __version__
+from layerscope.cli import export, report
+from layerscope.errors import describe
+from layerscope.runs import RunFolderError
+
+_SUBCOMMANDS = (report, export)
+
+# These carry a message that was written for the user; any other is named by its type as well.
+_PLAIN_ERRORS = (OSError, ValueError, ImportError, RunFolderError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status.
+
+    >>> main(["report", "runs/default/run-1"])
+    runs/default/run-1/report.html
+    0
+    """
+    parser = argparse.ArgumentParser(
+        prog="layerscope", description="See inside a PyTorch model and its training runs."
+    )
+    parser.add_argument("--version", action="version", version=f"layerscope {__version__}")
+    parser.add_argument("--traceback", action="store_true", help="show an error's traceback")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for module in _SUBCOMMANDS:
+        module.add_parser(subparsers)
+    try:
+        arguments = parser.parse_args(argv)
+    except SystemExit as exit_:
+        return int(exit_.code or 0)
+    try:
+        arguments.handler(arguments)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if arguments.traceback:
+            raise
+        message = str(error) if isinstance(error, _PLAIN_ERRORS) else describe(error)
+        print(f"layerscope {arguments.command}: error: {message}", file=sys.stderr)
+        return 1
+    return 0

@@ -25,7 +25,8 @@ _MOMENTS = ("min", "max", "mean", "std", "norm")
 _HEAD = np.dtype(
     [*((name, "<i8") for name in _TALLIES), *((name, "<f8") for name in _MOMENTS), ("bins", "<u4")]
 )
-_fields = attrgetter(*_TALLIES, *_MOMENTS)
+FIELDS = _TALLIES + _MOMENTS
+_fields = attrgetter(*FIELDS)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -51,7 +52,7 @@ class Values:
     def summaries(self) -> list[Summary]:
         found = []
         for head, counts in zip(self.heads.tolist(), self.counts or (), strict=True):
-            fields = dict(zip(_TALLIES + _MOMENTS, head, strict=False))
+            fields = dict(zip(FIELDS, head, strict=False))
             edges = _edges(fields["min"], fields["max"], len(counts))
             found.append(Summary(**fields, counts=counts.astype(np.int64), edges=edges))
         return found

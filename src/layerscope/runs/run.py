@@ -51,8 +51,7 @@ class Run:
     def histograms(self, tag: str, axis: str | None = None) -> list[tuple[int, Summary]]:
         """A tag's (step, summary) pairs. `axis` is as in `scalars`."""
         column = self._column((HISTOGRAM,), tag, axis)
-        summaries = column.values.take(column.rows).summaries()
-        return list(zip(column.x.tolist(), summaries, strict=True))
+        return list(zip(column.x.tolist(), column.summaries(), strict=True))
 
     def records(self, tag: str) -> list[tuple[int, Record]]:
         """A tag's (step, record) pairs of the other kinds: images, texts, tables and so on."""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from layerscope import options
 from layerscope.records import Position, Record
 from layerscope.runs import items, packs, schema
 from layerscope.runs.packs import BLOCK, LOSS, SCALAR, Values
+from layerscope.summary import Summary
 
 _FRAME = np.dtype([("id", "i8"), ("step", "i8"), ("epoch", "i8"), ("x", "i8"), ("time", "f8")])
 _PAGE = 2000  # rows a query, so that the writer is never locked out for long
@@ -44,9 +46,12 @@ class Column:
         return self.frames["x"]
 
     @property
-    def heads(self) -> NDArray[np.float64]:
+    def heads(self) -> NDArray[Any]:
         """The numbers of a scalar series, or a table of the fields of a histogram series."""
         return self.values.heads[self.rows]
+
+    def summaries(self) -> list[Summary]:
+        return self.values.take(self.rows).summaries()
 
 
 @dataclass(frozen=True, slots=True)

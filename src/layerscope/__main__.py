@@ -1,0 +1,8 @@
+"""`python -m layerscope`."""
+
+import sys
+
+from layerscope.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,47 @@
+"""`layerscope export`: a run folder as TensorBoard event files or CSV files."""
+
+import argparse
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from layerscope.cli.report import add_run_arguments
+from layerscope.runs.replay import replay
+from layerscope.runs.snapshot import Snapshot
+from layerscope.runs.spreadsheets import write_csv
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "convert a run to TensorBoard or CSV files"
+    parser = subparsers.add_parser("export", help=summary, description=summary)
+    add_run_arguments(parser)
+    parser.add_argument(
+        "--to", choices=("tensorboard", "csv"), default="tensorboard", help="default: tensorboard"
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="default: RUN/export/tensorboard or RUN/export/csv"
+    )
+    parser.set_defaults(handler=_run)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    snapshot = Snapshot(arguments.run.expanduser(), arguments.attempt)
+    out = (arguments.out or snapshot.folder / "export" / arguments.to).expanduser()
+    if arguments.to == "csv":
+        write_csv(snapshot, out)
+    else:
+        _write_events(snapshot, out)
+    print(out)
+
+
+def _write_events(snapshot: Snapshot, out: Path) -> None:
+    from layerscope.sinks import TensorBoard
+
+    if any(out.glob("*tfevents*")):
+        raise FileExistsError(
+            f"{out} has event files already, and TensorBoard would mix them with the new ones. "
+            "Delete them, or pass another --out."
+        )
+    with closing(TensorBoard(out)) as sink:
+        for frame in replay(snapshot):
+            sink.write(frame)

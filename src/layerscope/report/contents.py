@@ -1,0 +1,139 @@
+"""Everything that a report shows, gathered from a run folder one block of series at a time."""
+
+import os
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from layerscope.records import Finding, Text
+from layerscope.report import health, heat_maps, tags
+from layerscope.report.curves import Chart, Curve, make_curve
+from layerscope.report.distributions import Distribution, make_distribution
+from layerscope.report.galleries import Gallery, make_galleries
+from layerscope.runs import schema
+from layerscope.runs.changes import STEP_AXIS
+from layerscope.runs.packs import HISTOGRAM
+from layerscope.runs.snapshot import Series, Snapshot
+
+# Together with the galleries' budget and the heat maps, these keep the page under 20 MB.
+_TENSOR_POINTS = 250_000
+_OTHER_POINTS = 80_000
+_HISTOGRAM_BYTES = 3_600_000
+_MOST_POINTS = 4000
+_MOST_CURVES = 8
+_LOG_BYTES = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    title: str
+    facts: list[str]
+    health: health.Health
+    loss: Chart
+    heat_maps: list[heat_maps.HeatMap]
+    charts: list[Chart]
+    distributions: list[Distribution]
+    galleries: list[Gallery]
+    log: str
+
+
+def gather(snapshot: Snapshot) -> Contents:
+    scalars = [series for series in snapshot.series if series.kind != HISTOGRAM]
+    curves, by_step = _read_scalars(snapshot, scalars)
+    losses = [tag for tag in by_step if tags.is_loss(tag)]
+    losses = sorted(losses, key=lambda tag: tags.chart_of(tag) != "loss")[:_MOST_CURVES]
+    loss_curves = [make_curve(tag, *by_step[tag], _MOST_POINTS // 2) for tag in losses]
+
+    histograms = [series for series in snapshot.series if series.kind == HISTOGRAM]
+    distributions = {
+        column.series: make_distribution(column, _HISTOGRAM_BYTES / len(histograms))
+        for column in snapshot.columns(histograms)
+    }
+
+    findings, statuses, notes, others = [], [], [], []
+    for entry in snapshot.entries:
+        is_status = tags.family(entry.tag) == "diagnostics" and entry.kind in ("finding", "text")
+        if is_status and entry.kind == "text":
+            statuses.append(entry)
+        elif is_status or (entry.tag, entry.kind) == ("layerscope/notes", "text"):
+            record = snapshot.record(entry)
+            findings += [record] if isinstance(record, Finding) else []
+            notes += record.text.split("\n\n") if isinstance(record, Text) else []
+        else:
+            others.append(entry)
+    last = snapshot.record(statuses[-1]) if statuses else None
+    status = last.text if isinstance(last, Text) else None
+
+    return Contents(
+        title=snapshot.folder.resolve().name,
+        facts=_facts(snapshot),
+        health=health.assess(findings, status, list(dict.fromkeys(notes)), by_step),
+        loss=Chart("Loss", STEP_AXIS, "overview", None, loss_curves),
+        heat_maps=heat_maps.make_heat_maps(by_step),
+        charts=_charts(curves),
+        distributions=[distributions[series] for series in histograms if series in distributions],
+        galleries=make_galleries(snapshot, others),
+        log=_end_of_log(snapshot),
+    )
+
+
+def _read_scalars(
+    snapshot: Snapshot, scalars: list[Series]
+) -> tuple[dict[Series, Curve], dict[str, heat_maps.Points]]:
+    """Each series' curve; and whole, against the step, those that the first screen needs."""
+    of_tensors = {series for series in scalars if tags.tensor_of(series.tag) is not None}
+    curves, whole = {}, {}
+    for column in snapshot.columns(scalars):
+        series, y = column.series, column.heads
+        if series in of_tensors:
+            points = _TENSOR_POINTS // len(of_tensors)
+        else:
+            points = _OTHER_POINTS // (len(scalars) - len(of_tensors))
+        curves[series] = make_curve(series.tag, column.x, y, min(max(points, 16), _MOST_POINTS))
+        if tags.family(series.tag) in heat_maps.FAMILIES or health.is_evidence(series.tag):
+            order = column.frames["step"].argsort(kind="stable")
+            whole[series] = (column.frames["step"][order], y[order])
+    by_step: dict[str, heat_maps.Points] = {}
+    for series in scalars:
+        if series in whole and (series.tag not in by_step or series.axis == STEP_AXIS):
+            by_step[series.tag] = whole[series]
+    return {series: curves[series] for series in scalars if series in curves}, by_step
+
+
+def _charts(curves: dict[Series, Curve]) -> list[Chart]:
+    groups: dict[tuple[str, str], list[Curve]] = {}
+    for series, curve in curves.items():
+        groups.setdefault((tags.chart_of(series.tag), series.axis), []).append(curve)
+    charts = []
+    for (title, axis), members in groups.items():
+        tag = members[0].tag
+        for start in range(0, len(members), _MOST_CURVES):
+            part = members[start : start + _MOST_CURVES]
+            name = title if len(members) > 1 else tag
+            charts.append(Chart(name, axis, tags.section_of(tag), tags.tensor_of(tag), part))
+    return charts
+
+
+def _facts(snapshot: Snapshot) -> list[str]:
+    position, times = snapshot.position, snapshot.frames["time"]
+    facts = [f"{position.step:,} step{'s' * (position.step != 1)}"]
+    if position.epoch:
+        facts.append(f"{position.epoch:,} epoch{'s' * (position.epoch != 1)}")
+    if len(times):
+        start = datetime.fromtimestamp(times.min()).astimezone()
+        facts.append(f"started {start:%Y-%m-%d %H:%M %Z}")
+        facts.append(f"last record after {timedelta(seconds=round(times.max() - times.min()))}")
+    if snapshot.running:
+        facts.append("unfinished: still running, or killed")
+    if snapshot.attempts > 1:
+        facts.append(f"attempt {snapshot.attempt} of {snapshot.attempts} (see --attempt)")
+    return facts
+
+
+def _end_of_log(snapshot: Snapshot) -> str:
+    path = snapshot.folder / schema.LOG
+    if not path.is_file() or path.is_symlink():
+        return ""
+    with path.open("rb") as log:
+        if log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES, 0)):
+            log.readline()
+        return log.read().decode(errors="replace")

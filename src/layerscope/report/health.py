@@ -1,0 +1,82 @@
+"""The first screen's answer to "is this run healthy?". It claims only what was checked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from layerscope.records import Finding
+from layerscope.report import tags
+from layerscope.report.heat_maps import Points
+
+_MOST_FINDINGS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    state: Literal["good", "doubtful", "bad", "unchecked"]
+    headline: str
+    remarks: list[str]
+    findings: list[Finding]
+    notes: list[str]
+
+
+def is_evidence(tag: str) -> bool:
+    """Whether `assess` needs this scalar."""
+    kind = tags.family(tag)
+    counts = kind.endswith("_non_finite") and tags.tensor_of(tag) is not None
+    return counts or kind in ("gradient_norm", "step_skipped") or tags.is_loss(tag)
+
+
+def assess(
+    findings: Sequence[Finding],
+    status: str | None,
+    notes: Sequence[str],
+    series: Mapping[str, Points],
+) -> Health:
+    """`status` is the last line that Diagnostics wrote, and None where it never ran."""
+    evidence = {tag: points for tag, points in series.items() if is_evidence(tag)}
+    skips = [x[y > 0] for tag, (x, y) in evidence.items() if tags.family(tag) == "step_skipped"]
+    skipped = np.unique(np.concatenate([np.empty(0, np.int64), *skips]))
+    broken = {}
+    for tag, (x, y) in evidence.items():
+        steps = x[y > 0] if tags.family(tag).endswith("_non_finite") else x[~np.isfinite(y)]
+        if "gradient" in tags.family(tag):  # overflows are how a GradScaler finds its scale
+            steps = steps[~np.isin(steps, skipped)]
+        if len(steps):
+            broken[tag] = steps
+
+    remarks = []
+    if broken:
+        first = min(broken, key=lambda tag: (broken[tag].min(), tags.tensor_of(tag) is None))
+        count = len(np.unique(np.concatenate(list(broken.values()))))
+        remarks.append(
+            f"NaN or infinity at {_many(count, 'recorded step')}, "
+            f"first at step {broken[first].min()} ({first})."
+        )
+    if len(skipped):
+        remarks.append(f"The gradient scaler skipped {_many(len(skipped), 'recorded step')}.")
+    if len(findings) > _MOST_FINDINGS:
+        remarks.append(f"The first {_MOST_FINDINGS} are listed; load_run(...).findings() has all.")
+
+    state: Literal["good", "doubtful", "bad", "unchecked"]
+    if findings:
+        state, headline = "bad", _many(len(findings), "finding")
+    elif broken:
+        state, headline = "doubtful", "Non-finite values were recorded"
+    elif status is None:
+        state, headline = "unchecked", "Health was not checked"
+    elif any(note.startswith("Diagnostics") for note in notes):
+        state, headline = "doubtful", "The checks were not complete"
+    else:
+        state, headline = "good", "Diagnostics found no fault"
+    if not findings:
+        remarks.append(
+            status or "Diagnostics did not run. Add it to the probes to have this run checked."
+        )
+    return Health(state, headline, remarks, list(findings[:_MOST_FINDINGS]), list(notes))
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,94 @@
+"""Layer × step maps of one statistic, with layers in model order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope.report import tags, thinning
+
+Points = tuple[NDArray[np.int64], NDArray[np.float64]]
+
+EMPTY, MEASURED, NON_FINITE = 0, 1, 2
+_MOST_CELLS = 100_000
+_MOST_COLUMNS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class _Recipe:
+    title: str
+    families: tuple[str, ...]  # the first one that the run has is drawn
+    marks: str  # the family that counts this kind's non-finite values
+    probe: str
+
+
+_RECIPES = (
+    _Recipe(
+        "Gradient size",
+        ("gradient_norm", "gradient_rms", "gradient_std", "gradient_abs_max"),
+        "gradient_non_finite",
+        "GradientHistograms",
+    ),
+    _Recipe("Update ratio", ("update_ratio",), "parameter_non_finite", "WeightStats"),
+    _Recipe(
+        "Activation spread",
+        ("activation_std", "activation_rms"),
+        "activation_non_finite",
+        "ActivationStats",
+    ),
+)
+FAMILIES = frozenset(name for recipe in _RECIPES for name in (*recipe.families, recipe.marks))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class HeatMap:
+    """A column covers the steps from `first` to `last`, and a cell shows its oddest value there.
+
+    `rows` is empty where the run has no such statistic; `probe` names what would measure it.
+    """
+
+    title: str
+    family: str
+    probe: str
+    rows: list[str]
+    first: NDArray[np.int64]
+    last: NDArray[np.int64]
+    values: NDArray[np.float64]
+    states: NDArray[np.uint8]
+
+
+def make_heat_maps(series: Mapping[str, Points]) -> list[HeatMap]:
+    """The maps of the first screen, from per-tensor series by tag, in model order."""
+    families: dict[str, dict[str, Points]] = {}
+    for tag, points in series.items():
+        if (name := tags.tensor_of(tag)) is not None:
+            families.setdefault(tags.family(tag), {})[name] = points
+    return [_make(recipe, families) for recipe in _RECIPES]
+
+
+def _make(recipe: _Recipe, families: Mapping[str, Mapping[str, Points]]) -> HeatMap:
+    family = next((name for name in recipe.families if name in families), recipe.families[0])
+    measured, marks = families.get(family, {}), families.get(recipe.marks, {})
+    rows = list({**measured, **marks})
+    steps = np.empty(0, np.int64)
+    for x, _ in (*measured.values(), *marks.values()):
+        if not np.array_equal(x, steps):
+            steps = np.union1d(steps, x)
+    columns = min(max(_MOST_CELLS // max(len(rows), 1), 20), _MOST_COLUMNS)
+    starts = thinning.bucket_starts(len(steps), columns)
+    first, last = steps[starts], np.append(steps[starts[1:] - 1], steps[-1:])
+
+    values = np.zeros((len(rows), len(first)))
+    states = np.full(values.shape, EMPTY, np.uint8)
+    for row, name in enumerate(rows):
+        if name in measured:
+            x, y = measured[name]
+            cells, cuts = np.unique(np.searchsorted(last, x), return_index=True)
+            shown = y[thinning.highest(thinning.oddness(y), cuts)]
+            values[row, cells] = shown
+            states[row, cells] = np.where(np.isfinite(shown), MEASURED, NON_FINITE)
+        if name in marks:
+            x, counts = marks[name]
+            states[row, np.searchsorted(last, x[counts > 0])] = NON_FINITE
+    return HeatMap(recipe.title, family, recipe.probe, rows, first, last, values, states)

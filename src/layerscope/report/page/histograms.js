@@ -1,0 +1,93 @@
+// A tensor's histogram over time, beside its histogram at one step.
+
+const HISTOGRAM_HEIGHT = 220;
+
+function distributionCard(distribution, settings, step) {
+  const fields = ["x", "min", "max", "mean", "std", "non_finite", "levels"];
+  const data = Object.fromEntries(fields.map((name) => [name, numbers(distribution[name])]));
+  const steps = data.x.length, bins = data.levels.length / steps, bounds = cellBounds(data.x);
+  const levelsAt = (index) => data.levels.subarray(index * bins, (index + 1) * bins);
+  let shown = step == null ? steps - 1 : cellAt(bounds, step);
+
+  const caption = el("p.caption");
+  const single = plotView(HISTOGRAM_HEIGHT, () => barPlot(levelsAt(shown), data.min[shown], data.max[shown]));
+  const describe = () => {
+    const moments = fields.slice(1, 5).map((name) => `${name} ${formatNumber(data[name][shown])}`);
+    const broken = data.non_finite[shown];
+    caption.replaceChildren(
+      el("b", {}, `${distribution.axis} ${formatCount(data.x[shown])}`), ` · ${moments.join(" · ")}`,
+      broken ? el("span.bad", {}, ` · ${formatCount(broken)} non-finite`) : "");
+  };
+  const follow = (u) => u.over.addEventListener("mousemove", (event) => {
+    const index = cellAt(bounds, valuesAt(u, event)[0]);
+    if (index === shown) return;
+    shown = index;
+    describe();
+    views.get(single).draw();
+  });
+  const overTime = plotView(HISTOGRAM_HEIGHT, () => {
+    const low = rangeOf(sortedFinite(data.min), settings.robust)[0];
+    const high = rangeOf(sortedFinite(data.max), settings.robust)[1];
+    const scale = unitScale(low, high);
+    return paintedPlot(bounds, [-0.03, 1.03], {
+      padding: [8, 18, 0, 0],
+      cursor: { y: false },
+      axes: [stepAxis(distribution.axis), axis({ ...scale.axis, size: scale.size })],
+      hooks: {
+        init: [follow],
+        draw: [painter((ctx, u) => paintDensity(ctx, u, bounds, data, levelsAt, scale.toUnit))],
+      },
+    });
+  });
+  describe();
+  const node = card(distribution.tag, el(".pair", {}, overTime, single), caption);
+  node.classList.add("distribution");
+  if (steps < distribution.count) {
+    node.firstChild.append(el("code", {}, `${steps} of ${formatCount(distribution.count)} histograms`));
+  }
+  return node;
+}
+
+function paintDensity(ctx, u, bounds, data, levelsAt, toUnit) {
+  const dot = uPlot.pxRatio, ink = themeColour("series-0"), red = themeColour("broken");
+  const xs = bounds.map((bound) => Math.round(u.valToPos(bound, "x", true)));
+  data.x.forEach((_, index) => {
+    const width = Math.max(xs[index + 1] - xs[index], 1), levels = levelsAt(index);
+    const [low, high] = [data.min[index], data.max[index]];
+    const top = (bin) => {
+      const share = bin / levels.length;
+      return Math.round(u.valToPos(toUnit(low * (1 - share) + high * share), "y", true));
+    };
+    ctx.fillStyle = ink;
+    levels.forEach((level, bin) => {
+      if (!level) return;
+      const height = top(bin) - top(bin + 1);
+      ctx.globalAlpha = 0.08 + (0.92 * level) / 255;
+      ctx.fillRect(xs[index], top(bin + 1), width, Math.max(height, low === high ? 2 * dot : 1));
+    });
+    ctx.globalAlpha = 1;
+    ctx.fillStyle = red;
+    if (data.non_finite[index]) ctx.fillRect(xs[index], u.bbox.top, Math.max(width, 3 * dot), 6 * dot);
+  });
+}
+
+function barPlot(levels, low, high) {
+  const constant = low === high;
+  const scale = unitScale(...rangeOf([low, high], false), { count: 4 });
+  const heights = constant ? [0, 0, 0, 0, 1, 0, 0, 0, 0] : Array.from(levels, (level) => (level / 255) ** 2);
+  const paint = (ctx, u) => {
+    const left = (bin) => Math.round(u.valToPos(bin / heights.length, "x", true));
+    const floor = u.bbox.top + u.bbox.height;
+    ctx.fillStyle = themeColour("series-0");
+    heights.forEach((share, bin) => {
+      const height = share && Math.max(floor - u.valToPos(share, "y", true), 1.5 * uPlot.pxRatio);
+      ctx.fillRect(left(bin), floor - height, Math.max(left(bin + 1) - left(bin) - 1, 1), height);
+    });
+  };
+  return paintedPlot([0, 1], [0, 1.03], {
+    padding: [8, 22, 0, 22],
+    cursor: { show: false },
+    axes: [axis({ ...scale.axis, size: 20, label: "value", labelSize: 15 }), { show: false }],
+    hooks: { draw: [painter(paint)] },
+  });
+}

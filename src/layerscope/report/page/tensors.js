@@ -1,0 +1,57 @@
+// The tensor browser: a searchable list in model order, and all charts of the chosen one.
+
+/** The panel's elements, and `select(name, step)`, which also takes a module for its parameter. */
+function tensorBrowser() {
+  const tensors = new Map();
+  const entry = (name) => tensors.get(name) ?? tensors.set(name, { charts: [], distributions: [] }).get(name);
+  RUN.heat_maps.forEach((map) => map.rows.forEach(entry));
+  RUN.distributions.forEach((found) => entry(found.tensor).distributions.push(found));
+  RUN.charts.forEach((chart) => chart.tensor != null && entry(chart.tensor).charts.push(chart));
+
+  const names = [...tensors.keys()];
+  const settings = { smoothing: 0, log: false, robust: true };
+  const list = el(".names"), detail = el(".detail"), heading = el("h3.chosen");
+  let chosen = null;
+
+  const mark = () => {
+    for (const button of list.children) button.ariaCurrent = button.title === chosen ? "true" : null;
+  };
+  const show = (name, step) => {
+    const { charts, distributions } = tensors.get(name);
+    heading.textContent = chosen = name;
+    detail.replaceChildren(
+      ...distributions.map((found) => distributionCard(found, settings, step)),
+      el(".grid.small", {}, charts.map((chart) => curveCard(chart, settings, 150))));
+    mark();
+  };
+  const choose = (name, step) => { show(name, step); redraw(detail); };
+  const fill = (found) => {
+    const button = (name) => el("button", { title: name, onclick: () => choose(name) }, shorten(name, 36));
+    fillInPages(list, found, 2000, button);
+    mark();
+  };
+  const search = searchBox(`Search ${formatCount(names.length)} tensors`, (matches) => {
+    const found = names.filter((name) => {
+      const { charts, distributions } = tensors.get(name);
+      return matches([name, ...distributions.map((d) => d.tag), ...charts.map((c) => c.title)].join(" "));
+    });
+    fill(found);
+    const typed = search.value.trim(), best = tensors.has(typed) ? typed : found[0];
+    if (best != null && best !== chosen) choose(best);
+  });
+  const find = (name) => (tensors.has(name) ? name : names.find((other) => other.startsWith(`${name}.`)));
+  const select = (name, step) => {
+    search.value = "";
+    fill(names);
+    choose(find(name), step);
+    list.scrollTop = (list.querySelector("[aria-current]")?.offsetTop ?? 0) - list.clientHeight / 2;
+    showTooltip();
+    detail.closest("section").scrollIntoView();
+  };
+  if (!names.length) return { panel: [], find, select };
+  fill(names);
+  show(names[0]);
+  const controls = el(".controls", {}, heading, curveControls(settings, () => detail));
+  const panel = el(".browser", {}, el(".card.side", {}, search, list), el("div", {}, controls, detail));
+  return { panel: [panel], find, select };
+}

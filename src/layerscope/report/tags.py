@@ -1,0 +1,52 @@
+"""What the report can tell from a tag: whose tensor it describes, and which chart it joins."""
+
+import re
+
+_OF_A_TENSOR = re.compile(
+    r"(?:(?:gradient|parameter|buffer|activation|tracked)(?:s|_gradients?)?"
+    r"(?:_(?:norm|rms|mean|std|min|max|abs_max|zeros|non_finite|log10))?"
+    r"|update_ratio|optimizer_\w+_norm)/(.+)",
+    re.DOTALL,
+)
+_TOTAL = re.compile(r"\w+_norm/(.+/)?total")
+_LOSS = re.compile(r"(^|[/_.-])loss($|[/_.-])", re.IGNORECASE)
+_SPLIT = "train|training|val|valid|validation|eval|test"
+_SHARED_CHARTS = (
+    (re.compile(r"lr/.+"), "lr"),
+    (re.compile(r"(erf/(?:.+/)?(?:sigma|area|support))_[^/]+(/.+)?"), r"\1\2"),
+    (re.compile(r"(memory\w*/(?:.+/)?)(?:parameters|gradients|optimizer)"), r"\1model"),
+    (re.compile(r"(memory\w*/(?:.+/)?cuda)_\w+(/\d+)?"), r"\1\2"),
+    (re.compile(rf"(.+)[/_](?:{_SPLIT})"), r"\1"),
+    (re.compile(rf"(?:{_SPLIT})[/_](.+)"), r"\1"),
+)
+_SECTIONS = {"memory": "memory", "memory_fullest_rank": "memory", "erf": "erf"}
+
+
+def family(tag: str) -> str:
+    return tag.partition("/")[0]
+
+
+def tensor_of(tag: str) -> str | None:
+    """The parameter or module, with any prefix, that one of the probes' tags is about."""
+    found = _OF_A_TENSOR.fullmatch(tag)
+    return found[1] if found and not _TOTAL.fullmatch(tag) else None
+
+
+def is_loss(tag: str) -> bool:
+    ours = family(tag) in ("loss_scale", "lr") or _TOTAL.fullmatch(tag)
+    return bool(_LOSS.search(tag)) and not ours and section_of(tag) == "scalars"
+
+
+def chart_of(tag: str) -> str:
+    """The title of the chart that a scalar is drawn in: `loss` for `loss/train` and `val_loss`."""
+    if tensor_of(tag) is None:
+        for pattern, title in _SHARED_CHARTS:
+            if found := pattern.fullmatch(tag):
+                return found.expand(title)
+    return tag
+
+
+def section_of(tag: str) -> str:
+    if tensor_of(tag) is not None:
+        return "tensors"
+    return _SECTIONS.get(family(tag), "scalars")
