@@ -19,6 +19,7 @@ class Target:
 
     Attributes:
         model: The model as the user passed it, wrappers included.
+        root: The outermost module around `model`, where that is a part of a larger one.
         config: The run's hyperparameters, where the framework has them.
         step: The current value of the user's x-axis.
         steps_done: Optimizer steps since the very start of training, across resumes.
@@ -26,12 +27,13 @@ class Target:
         batches: Training batches so far, or None where they cannot be counted.
         examples: Training examples so far, or None where they cannot be counted.
         metrics: The latest value of each scalar that the user logged.
-        sharded: Whether the parameters are split over ranks, so that one rank cannot run the model.
+        sharded: Whether the parameters are split over ranks, so that no rank can run it alone.
     """
 
     model: nn.Module
     optimizers: tuple[Optimizer, ...] = ()
     scaler: Any = None
+    root: nn.Module | None = None
     config: Mapping[str, Any] = field(default_factory=dict)
     step: int = 0
     steps_done: int = 0
@@ -47,8 +49,8 @@ class Target:
     _notes: list[str] = field(default_factory=list, repr=False)
 
     def warn(self, message: str, key: str | None = None) -> None:
-        """Warn once a run for each `key`, which is the message itself by default."""
-        if self.note(message, key):
+        """Warn, on rank 0, once a run for each `key`, which is the message by default."""
+        if self.note(message, key) and self.rank == 0:
             errors.warn(message)
 
     def note(self, message: str, key: str | None = None) -> bool:

@@ -24,9 +24,10 @@ def is_compiled(module: nn.Module) -> bool:
     )
 
 
-def compiled_names(model: nn.Module) -> set[str]:
-    """The names of the modules that run inside compiled code."""
-    inside = {id(part) for top in model.modules() if is_compiled(top) for part in top.modules()}
+def compiled_names(model: nn.Module, root: nn.Module | None = None) -> set[str]:
+    """The names of `model`'s modules that run inside compiled code, `root`'s included."""
+    tops = filter(is_compiled, (model if root is None else root).modules())
+    inside = {id(part) for top in tops for part in top.modules()}
     return {name for name, module in named_modules(model).items() if id(module) in inside}
 
 

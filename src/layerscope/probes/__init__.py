@@ -1,11 +1,40 @@
-"""What is measured."""
+"""What is measured. A probe knows no training framework and no sink."""
 
+from collections.abc import Sequence
+
+from layerscope.context.step import Step
+from layerscope.context.target import Target
+from layerscope.context.view import View
+from layerscope.probes.base import Probe, StepProbe
+from layerscope.probes.bundle import bundle
+from layerscope.probes.gradients import GradientHistograms
 from layerscope.probes.graph import ModelGraph
+from layerscope.probes.memory import MemoryUsage
+from layerscope.probes.optimizer import OptimizerStats
 from layerscope.probes.receptive_field import EffectiveReceptiveField
 from layerscope.probes.samples import Samples
+from layerscope.probes.weights import WeightStats
 
 __all__ = [
     "EffectiveReceptiveField",
+    "GradientHistograms",
+    "MemoryUsage",
     "ModelGraph",
+    "OptimizerStats",
+    "Probe",
     "Samples",
+    "Step",
+    "StepProbe",
+    "Target",
+    "View",
+    "WeightStats",
+    "defaults",
 ]
+
+
+def defaults(every_n_steps: int = 50, exclude: str | Sequence[str] = ()) -> list[Probe]:
+    """Gradients, weights, erf, memory, graph, activations, optimizer and diagnostics.
+
+    `exclude` takes any of those names. A probe that does not fit the model stands down quietly.
+    """
+    return bundle(globals(), every_n_steps, exclude)

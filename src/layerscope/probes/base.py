@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from torch import nn
+
 from layerscope import options
 from layerscope.context.target import Target
 from layerscope.hooks.example import Example
@@ -25,14 +27,16 @@ class Probe:
         enabled: False switches the probe off.
         strict: Raise the probe's errors, and its sinks', instead of warning.
         prefix: Put before each name, as in `gradients/<prefix>/fc.weight`.
+        is_default: Behave as one of `defaults()`: stand down quietly where the model does not fit.
     """
 
     enabled: bool = True
     strict: bool = False
     prefix: str = ""
+    is_default: bool = False
 
     kind: ClassVar[str] = ""
-    """The start of this probe's tags. A sink takes one probe of a kind for each prefix."""
+    """The start of this probe's tags."""
     needs_example: ClassVar[bool] = False
     """Whether `see_example` is called."""
     every_rank: ClassVar[bool] = True
@@ -42,7 +46,7 @@ class Probe:
         options.flag("enabled", self.enabled)
         options.flag("strict", self.strict)
         self.prefix = options.text("prefix", self.prefix).strip("/")
-        self.is_default = False
+        options.flag("is_default", self.is_default)
 
     @property
     def period(self) -> int | None:
@@ -53,6 +57,10 @@ class Probe:
         """`<kind>/<prefix>/<name>`, without the parts that are empty."""
         head = f"{kind}/{self.prefix}" if self.prefix else kind
         return f"{head}/{name}" if name else head
+
+    def claims(self, model: nn.Module) -> set[str]:
+        """Tags that this probe would write, enough of them to show a clash with another probe."""
+        return {self.tag(self.kind or type(self).__name__)}
 
     def tell(self, target: Target, message: str) -> None:
         """Say once what cannot be measured: a note from a default probe, else a warning."""

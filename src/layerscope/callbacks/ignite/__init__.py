@@ -1,0 +1,67 @@
+"""Handlers for Ignite.
+
+>>> GradientHistograms().attach(trainer, model, optimizer, logger=tb_logger)
+>>> attach(trainer, model, optimizer, defaults(), logger=[tb_logger, wandb_logger])
+"""
+
+from collections.abc import Sequence
+
+from layerscope import probes
+from layerscope.callbacks.ignite.attaching import Attachable, Handle, attach
+from layerscope.monitor import destinations
+from layerscope.probes.bundle import bundle
+
+__all__ = [
+    "Attachable",
+    "EffectiveReceptiveField",
+    "GradientHistograms",
+    "Handle",
+    "MemoryUsage",
+    "ModelGraph",
+    "OptimizerStats",
+    "Report",
+    "Samples",
+    "WeightStats",
+    "attach",
+    "defaults",
+]
+
+
+class EffectiveReceptiveField(probes.EffectiveReceptiveField, Attachable):
+    __doc__ = probes.EffectiveReceptiveField.__doc__
+
+
+class GradientHistograms(probes.GradientHistograms, Attachable):
+    __doc__ = probes.GradientHistograms.__doc__
+
+
+class MemoryUsage(probes.MemoryUsage, Attachable):
+    __doc__ = probes.MemoryUsage.__doc__
+
+
+class ModelGraph(probes.ModelGraph, Attachable):
+    __doc__ = probes.ModelGraph.__doc__
+
+
+class OptimizerStats(probes.OptimizerStats, Attachable):
+    __doc__ = probes.OptimizerStats.__doc__
+
+
+class Samples(probes.Samples, Attachable):
+    __doc__ = probes.Samples.__doc__
+
+
+class WeightStats(probes.WeightStats, Attachable):
+    __doc__ = probes.WeightStats.__doc__
+
+
+class Report(destinations.Report, Attachable):
+    __doc__ = destinations.Report.__doc__
+
+
+def defaults(every_n_steps: int = 50, exclude: str | Sequence[str] = ()) -> list[Attachable]:
+    """Gradients, weights, erf, memory, graph, activations, optimizer and diagnostics.
+
+    `exclude` takes any of those names. A probe that does not fit the model stands down quietly.
+    """
+    return bundle(globals(), every_n_steps, exclude)

@@ -1,0 +1,93 @@
+"""Turning an engine's events into calls on its one conductor."""
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from layerscope.context.ranks import rank_and_world_size
+from layerscope.errors import require
+from layerscope.monitor.conductor import Conductor
+from layerscope.monitor.monitor import Monitor
+from layerscope.monitor.schedule import BatchCount
+from layerscope.records import Position
+
+Events = require("ignite.engine", "ignite").Events
+
+
+class Driver:
+    """Never listens to `EXCEPTION_RAISED`: any handler for it swallows the user's exception."""
+
+    def __init__(self) -> None:
+        self.conductor = Conductor()
+        self.monitor = Monitor(self.conductor)
+        self.output_transform: Callable[[Any], Any] = _plain_loss
+        self._handles: list[Any] = []
+        self._is_starting = True
+
+    def listen(self, engine: Any) -> None:
+        if self._handles or self.conductor.disabled:
+            return
+        handlers = {
+            Events.STARTED: self._started,
+            Events.ITERATION_STARTED: self._iteration_started,
+            Events.ITERATION_COMPLETED: self._iteration_completed,
+            Events.EPOCH_COMPLETED: self._epoch_completed,
+            Events.INTERRUPT: self._interrupted,
+            Events.TERMINATE: self._completed,
+            Events.COMPLETED: self._completed,
+        }
+        self._handles = [engine.add_event_handler(*item) for item in handlers.items()]
+        self._is_starting = True
+
+    def stop_listening(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _started(self, engine: Any) -> None:
+        self.conductor.finish(failed=True)  # what a crash has left
+        self._is_starting = True
+
+    def _iteration_started(self, engine: Any) -> None:
+        state, conductor = engine.state, self.conductor
+        # Not at STARTED, where a later handler may still load a checkpoint.
+        if self._is_starting:
+            self._is_starting = False
+            conductor.rank, conductor.world_size = rank_and_world_size()
+            for subject in conductor.attachments.subjects:
+                # `create_supervised_trainer(scaler=True)` leaves its scaler in the state.
+                subject.scaler = subject.scaler or getattr(state, "scaler", None)
+            conductor.begin(
+                Position(state.iteration, state.epoch - 1),
+                BatchCount(state.iteration - 1, state.epoch_length),
+            )
+        conductor.begin_batch(state.iteration, state.batch)
+
+    def _iteration_completed(self, engine: Any) -> None:
+        self.conductor.end_batch(lambda: self.output_transform(engine.state.output))
+        if self.conductor.should_stop:
+            engine.terminate()
+
+    def _epoch_completed(self, engine: Any) -> None:
+        if self.conductor.running:
+            self.conductor.end_epoch(engine.state.epoch)
+
+    def _interrupted(self, engine: Any) -> None:
+        self.conductor.flush()
+
+    def _completed(self, engine: Any) -> None:
+        self.conductor.metrics.update(
+            {k: float(v) for k, v in engine.state.metrics.items() if _is_number(v)}
+        )
+        self.conductor.finish()
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (isinstance(value, Tensor) and value.ndim == 0)
+
+
+def _plain_loss(output: Any) -> Any:
+    """The step's output if it is a number, or its entry "loss"."""
+    value = output.get("loss") if isinstance(output, Mapping) else output
+    return value if _is_number(value) else None

@@ -1,0 +1,150 @@
+"""Turning a Trainer's events into calls on its one conductor."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from layerscope.callbacks.lightning.loggers import sinks_for
+from layerscope.hooks.names import named_modules, unwrap
+from layerscope.hooks.optimizers import as_optimizers, held_by
+from layerscope.hooks.selection import some_names
+from layerscope.monitor.attachments import Subject
+from layerscope.monitor.conductor import Conductor
+from layerscope.monitor.destinations import Report
+from layerscope.monitor.monitor import Monitor
+from layerscope.monitor.outlet import Outlet
+from layerscope.monitor.schedule import BatchCount
+from layerscope.records import Frame, Position
+
+
+class Driver:
+    def __init__(self) -> None:
+        self.conductor = Conductor()
+        self.monitor = Monitor(self.conductor)
+        self._loggers: list[Any] | None = None
+        self._outlets: list[Outlet] = []
+        self._ends_step: bool | None = None
+        self._wants_metrics = False
+        self._metrics_seen: dict[str, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`ddp_spawn` pickles the Trainer, and each process then starts afresh."""
+        return Driver, ()
+
+    def set_up(self, trainer: Any, callbacks: list[Any]) -> None:
+        conductor = self.conductor
+        conductor.rank, conductor.world_size = trainer.global_rank, trainer.world_size
+        reports = [c for c in callbacks if isinstance(c, Report) and c.enabled]
+        self._wants_metrics = not conductor.disabled and (
+            bool(reports) or any(callback.kind == "run" for callback in callbacks)
+        )
+        loggers = [*trainer.loggers, *reports]
+        if loggers != self._loggers and not conductor.disabled:
+            self._loggers = loggers
+            conductor.remove([], self._outlets)
+            if trainer.is_global_zero:
+                self._outlets = conductor.add_sinks(sinks_for(trainer, reports))
+
+    def begin(self, trainer: Any, pl_module: Any, callbacks: list[Any]) -> None:
+        conductor = self.conductor
+        conductor.finish(failed=True)
+        self.set_up(trainer, callbacks)  # for callbacks that were added after `setup`
+        conductor.attachments.subjects.clear()
+        for name in dict.fromkeys(callback.module for callback in callbacks):
+            probes = [callback for callback in callbacks if callback.module == name]
+            conductor.attach(_subject(trainer, pl_module, name), probes)
+        conductor.config = dict(pl_module.hparams)
+        step = logger_step(trainer)
+        # In manual optimization Lightning counts batches, and knows nothing of accumulation.
+        per_epoch = trainer.num_training_batches
+        resumed = BatchCount(step, int(per_epoch) if math.isfinite(per_epoch) else None)
+        conductor.begin(
+            Position(step, trainer.current_epoch),
+            None if pl_module.automatic_optimization else resumed,
+        )
+
+    def begin_batch(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._ends_step = None
+        if pl_module.automatic_optimization:
+            self._ends_step = (
+                (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+                or batch_idx + 1 == trainer.num_training_batches
+                or trainer.is_last_batch
+            )
+        self.conductor.begin_batch(
+            logger_step(trainer), batch, accumulating=self._ends_step is False
+        )
+
+    def end_batch(self, trainer: Any, pl_module: Any, outputs: Any) -> None:
+        def loss() -> Any:
+            value = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+            if value is None or not pl_module.automatic_optimization:
+                return value
+            return value * trainer.accumulate_grad_batches
+
+        conductor = self.conductor
+        conductor.end_batch(loss, ends_step=self._ends_step)
+        if conductor.should_stop:
+            trainer.should_stop = True
+        if (
+            self._ends_step is not False
+            and (conductor.step + 1) % max(trainer.log_every_n_steps, 1) == 0
+        ):
+            self.take_metrics(trainer)
+
+    def end_epoch(self, trainer: Any) -> None:
+        self.conductor.end_epoch(trainer.current_epoch + 1)
+
+    def take_metrics(self, trainer: Any) -> None:
+        """Pass on what the user has logged since the last time, for the run folder."""
+        if not self._wants_metrics or trainer.sanity_checking:
+            return
+        fresh = {}
+        for name, value in trainer.logged_metrics.items():
+            # Lightning keeps old values in this dict; a newly logged one is a new object.
+            if self._metrics_seen.get(name) is not value and name not in ("epoch", "step"):
+                self._metrics_seen[name] = value
+                if not isinstance(value, Tensor) or value.numel() == 1:
+                    fresh[name] = float(value)
+        if fresh:
+            conductor = self.conductor
+            conductor.metrics.update(fresh)
+            step = conductor.last_step if conductor.running else max(logger_step(trainer) - 1, 0)
+            conductor.write(Frame(step, (), conductor.epoch, metrics=fresh))
+
+
+def logger_step(trainer: Any) -> int:
+    """The x-axis of Lightning's loggers. The public `global_step` counts each optimizer's steps."""
+    loop = getattr(trainer.fit_loop, "epoch_loop", None)
+    return int(getattr(loop, "_batches_that_stepped", trainer.global_step))
+
+
+def _subject(trainer: Any, pl_module: nn.Module, name: str | None) -> Subject:
+    model = pl_module if name is None else _submodule(pl_module, name)
+    real = [o for o in trainer.optimizers if isinstance(getattr(o, "optimizer", o), Optimizer)]
+    optimizers = [optimizer for optimizer in as_optimizers(real) if held_by(optimizer)]
+    own = {id(parameter) for parameter in model.parameters()}
+    relevant = [o for o in optimizers if any(id(parameter) in own for parameter in held_by(o))]
+    return Subject(
+        model,
+        tuple(relevant or optimizers),
+        getattr(trainer.precision_plugin, "scaler", None),
+        root=trainer.strategy.model,
+    )
+
+
+def _submodule(pl_module: nn.Module, name: str) -> nn.Module:
+    """With its own wrapper, if it has one, so that it is known to be compiled."""
+    module = pl_module
+    for part in name.split("."):
+        children = dict(unwrap(module).named_children())
+        if part not in children:
+            raise ValueError(
+                f"module={name!r} is not a submodule of {type(pl_module).__name__}. "
+                + some_names(named_modules(pl_module))
+            )
+        module = children[part]
+    return module

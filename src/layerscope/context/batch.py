@@ -1,0 +1,183 @@
+"""Summarizing all that the probes want at one moment: each tensor once, whole across ranks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerscope import stats
+from layerscope.context.ranks import Alone
+from layerscope.context.target import Target
+from layerscope.context.view import View
+from layerscope.errors import describe
+from layerscope.hooks.shards import Piece
+from layerscope.records import Scale
+from layerscope.summary import Summary
+
+Later = Callable[[], dict[str, Summary]]
+
+_MOST_SUMMAND_VALUES = 2**22
+
+
+class _Job(NamedTuple):
+    """Names a summary in the same way on every rank."""
+
+    source: Hashable
+    label: str
+    grouping: Hashable
+    scale: Scale
+    bins: int
+
+
+class Batch:
+    """Collects requests with `add`; `run` then reads the tensors and lets go of them.
+
+    Where the model is sharded, `run` makes the same three exchanges whatever was added, also when
+    nothing was or a tensor failed, so the ranks cannot fall out of step.
+    """
+
+    def __init__(self, target: Target, peers: Alone) -> None:
+        self._target = target
+        self._peers = peers
+        self._jobs: dict[_Job, list[Piece]] = {}
+        self._served_by: dict[_Job, _Job] = {}
+        self._pending: list[Any] = []
+        self._merged: dict[_Job, Summary] = {}
+
+    def add(self, source: Hashable, view: View, pieces: Mapping[str, Piece]) -> Later:
+        """Ask for summaries of `pieces`, which are the same for the same `source`."""
+        grouping = view.group_depth and (view.selection, view.group_depth)
+        wanted = {}
+        for label, names in view.groups(pieces).items():
+            wanted[label] = job = _Job(source, label, grouping, view.scale, view.bins)
+            self._jobs[job] = [pieces[name] for name in names]
+
+        def later() -> dict[str, Summary]:
+            results, served_by = self._results, self._served_by
+            found = ((label, results.get(served_by.get(job, job))) for label, job in wanted.items())
+            return {label: summary for label, summary in found if summary and summary.numel}
+
+        return later
+
+    def run(self) -> None:
+        jobs, self._jobs = self._jobs, {}
+        histograms = {job[:-1]: job for job in jobs if job.bins}
+        self._served_by = {
+            job: histograms[job[:-1]] for job in jobs if not job.bins and job[:-1] in histograms
+        }
+        for job in self._served_by:
+            del jobs[job]
+        if self._target.sharded:
+            self._run_sharded(jobs)
+        else:
+            tensors = {job: _tensors(pieces) for job, pieces in jobs.items()}
+            self._pending = self._each_kind(tensors, stats.start_summaries)
+
+    @cached_property
+    def _results(self) -> dict[_Job, Summary]:
+        pending, self._pending = self._pending, []
+        return self._merged or _joined(stats.collect(pending))
+
+    def _each_kind(
+        self, tensors: Mapping[_Job, Any], work: Callable[[Any, int, Scale], Any]
+    ) -> list[Any]:
+        """Do `work` in as few calls as can be, without letting one tensor spoil the others."""
+        kinds: dict[tuple[int, Scale], dict[_Job, Any]] = defaultdict(dict)
+        for job, values in tensors.items():
+            kinds[job.bins, job.scale][job] = values
+        results = []
+        for kind, together in kinds.items():
+            try:
+                results.append(work(together, *kind))
+            except Exception:
+                for job, values in together.items():
+                    try:
+                        results.append(work({job: values}, *kind))
+                    except Exception as error:
+                        self._target.warn(
+                            f"{job.label} cannot be summarized and is left out "
+                            f"({describe(error)}).",
+                            key=f"summary {type(error)}",
+                        )
+        return results
+
+    def _run_sharded(self, jobs: dict[_Job, list[Piece]]) -> None:
+        tensors = self._with_pending_sums(jobs)
+
+        def moments(values: Any, _: int, scale: Scale) -> Any:
+            return stats.collect([stats.start_summaries(values, 0, scale)])[0]
+
+        parts = self._peers.gather(_joined(self._each_kind(tensors, moments)))
+        whole = {
+            job: stats.merge_moments([part[job] for part in parts])
+            for job in parts[0]
+            if all(job in part for part in parts)
+        }
+
+        def count(values: Any, bins: int, scale: Scale) -> Any:
+            return stats.count_many(values, whole, bins, scale)
+
+        counted = [job for job, summary in whole.items() if job.bins and summary.finite]
+        mine = _joined(self._each_kind({job: tensors[job] for job in counted}, count))
+        rows = [mine.get(job, np.zeros(job.bins, np.int64)) for job in counted]
+        total = self._peers.sum(np.concatenate([np.zeros(0, np.int64), *rows]))
+        ends = np.cumsum([job.bins for job in counted], dtype=np.int64)
+        for job, counts in zip(counted, np.split(total, ends), strict=False):
+            summary = whole.pop(job)
+            if counts.sum() == summary.finite:
+                whole[job] = stats.with_counts(summary, counts)
+
+        if self._peers.size == self._target.world_size:
+            self._merged = whole
+        if lost := [job.label for job in jobs if job not in self._merged]:
+            self._target.warn(
+                f"{lost[0]} and other sharded tensors were not measured at step "
+                f"{self._target.step}, because some rank did not read its shards. Use the same "
+                "probes on every rank, and call sample_next() on all of them or none.",
+                key="shards missing",
+            )
+
+    def _with_pending_sums(self, jobs: dict[_Job, list[Piece]]) -> dict[_Job, Any]:
+        """Each job's local tensors, with `Partial` DTensors summed over their ranks.
+
+        The histogram of a sum does not follow from those of its terms, so these are the only
+        values that travel. They are small as a rule: the gradients of replicated norms and biases.
+        """
+        terms: dict[Hashable, Tensor] = {}
+        room = _MOST_SUMMAND_VALUES
+        for job, pieces in jobs.items():
+            for index, piece in enumerate(pieces):
+                if piece.summand is not None and piece.summand.numel() <= room:
+                    room -= piece.summand.numel()
+                    terms[job, index, piece.summand_of] = piece.summand.detach().cpu()
+        gathered = self._peers.gather(terms)
+        tensors = {}
+        for job, pieces in jobs.items():
+            keys = [(job, index, piece.summand_of) for index, piece in enumerate(pieces)]
+            if any(key[2] is not None and key not in terms for key in keys):
+                self._target.warn(
+                    f"{job.label} is a large sum that is still pending over ranks (a Partial "
+                    "DTensor), and is not measured.",
+                    key="large partial",
+                )
+                continue
+            tensors[job] = _tensors(
+                piece
+                if piece.summand is None or piece.values is None
+                else Piece(torch.stack([part[key] for part in gathered if key in part]).sum(0))
+                for piece, key in zip(pieces, keys, strict=True)
+            )
+        return tensors
+
+
+def _tensors(pieces: Iterable[Piece]) -> Any:
+    tensors = [piece.values for piece in pieces if piece.values is not None]
+    return tensors[0] if len(tensors) == 1 else tensors
+
+
+def _joined(parts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
+    return {key: value for part in parts for key, value in part.items()}

@@ -1,0 +1,46 @@
+"""`Reader`: one kind of reading that is taken in the course of a sampled step."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
+
+from layerscope.context.batch import Batch
+
+if TYPE_CHECKING:
+    from layerscope.context.step import Step
+
+
+class Reader:
+    """Made by `step.reader(cls)`, once a step, and shared by all probes that ask for it.
+
+    The step calls the methods in the order in which they stand here. A reader never talks to other
+    ranks itself: it adds tensors to a batch, or returns a value from `conclude`. One that raises
+    is dropped for the rest of the step, with a warning.
+    """
+
+    name = "readings"
+    """What the warning calls it."""
+
+    def __init__(self, step: "Step") -> None:
+        self.step = step
+
+    def after_backward(self, batch: Batch) -> None:
+        """A backward pass has ended that may be the last before an update."""
+
+    def before_first_update(self, batch: Batch) -> None:
+        """The weights are still those that the step's forward pass used. Called exactly once."""
+
+    def before_update(self, optimizer: Optimizer, batch: Batch) -> None:
+        """`optimizer` is about to use its gradients, for the first time in this step."""
+
+    def at_end(self, batch: Batch) -> None:
+        """The step is over."""
+
+    def conclude(self) -> Any:
+        """Finish this rank's part, and return what the others need: small, and with no tensor."""
+
+    def merge(self, parts: list[Any]) -> None:
+        """Fill the readings from what `conclude` returned on each rank, in rank order."""
+
+    def release(self) -> None:
+        """Drop hooks and tensors. Also called for a step that never ended."""

@@ -1,0 +1,178 @@
+"""`Step`: one sampled step, from which probes ask for readings."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from layerscope.context.batch import Batch
+from layerscope.context.gradients import Gradients
+from layerscope.context.ranks import Alone
+from layerscope.context.reader import Reader
+from layerscope.context.target import Target
+from layerscope.context.updates import Update, Updates
+from layerscope.context.view import View
+from layerscope.context.weights import Weights
+from layerscope.hooks.names import named_parameters
+from layerscope.hooks.optimizers import loss_scale, will_skip
+from layerscope.hooks.shards import Layout, Piece, obstacle
+from layerscope.summary import Summary
+
+R = TypeVar("R", bound=Reader)
+Guard = Callable[[str], AbstractContextManager[Any]]
+
+
+class Step:
+    """A probe asks for readings in `plan`, and finds them filled in `measure`.
+
+    What several probes ask for is computed once. Readings are in model order, and leave out what
+    does not exist, such as the gradient of a frozen parameter.
+
+    >>> def plan(self, step):
+    ...     self.gradients = step.gradients(View())
+    >>> def measure(self, step):
+    ...     yield Scalar("largest_gradient", max(s.abs_max for s in self.gradients.values()))
+
+    Attributes:
+        loss: The mean loss of the window's batches and of all ranks, where the user gave one.
+        loss_scale: The GradScaler's scale in this step, or None without a scaler.
+        skipped: Whether an update was left out, as a GradScaler does after an overflow.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        layout: Layout,
+        peers: Callable[[], Alone],
+        guard: Guard,
+        watch_backward: Callable[[], None],
+    ) -> None:
+        self.target = target
+        self.loss: float | None = None
+        self.loss_scale: float | None = None
+        self.skipped = False
+        self.watch_backward = watch_backward
+        self._layout = layout
+        self._peers = peers
+        self._guard = guard
+        self._readers: dict[type[Reader], Reader] = {}
+        self._failed: set[type[Reader]] = set()
+        self._parameters: dict[str, Tensor] | None = None
+        self._weights_read = False
+        self._updated: set[Optimizer] = set()
+        # Shards are merged after each backward pass, whether or not this rank's probes ask.
+        if target.sharded or target.scaler is not None or not target.optimizers:
+            watch_backward()
+
+    def gradients(self, view: View, *, after_clipping: bool = False) -> Mapping[str, Summary]:
+        """The window's accumulated, unscaled gradients, as backward left them or as clipped."""
+        return self.reader(Gradients).request(view, after_clipping)
+
+    def weights(self, view: View, *, buffers: bool = False) -> Mapping[str, Summary]:
+        """The parameters, or else the buffers, before the update."""
+        return self.reader(Weights).request(view, buffers)
+
+    def updates(self, view: View) -> Mapping[str, Update]:
+        """How far each trainable parameter moved. Empty for a skipped step."""
+        return self.reader(Updates).request(view)
+
+    def reader(self, kind: type[R]) -> R:
+        """This step's one reader of a kind."""
+        if kind not in self._readers:
+            self._readers[kind] = kind(self)
+        return cast(R, self._readers[kind])
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The model's parameters by name, without lazy ones that have no values yet."""
+        if self._parameters is None:
+            found = named_parameters(self.target.model).items()
+            self._parameters = {name: tensor for name, tensor in found if not is_lazy(tensor)}
+        return self._parameters
+
+    def pieces(
+        self, tensors: Mapping[str, Tensor], companions: Mapping[str, Tensor | None] | None = None
+    ) -> dict[str, Piece]:
+        """This rank's shares of `tensors`, or of their gradients or other `companions`."""
+        pieces = {}
+        for name, tensor in tensors.items():
+            if reason := obstacle(tensor, gradient=companions is not None):
+                what = "Weights" if companions is None else "Gradients"
+                self.target.warn(f"{what} cannot be measured: {reason}.")
+            elif not is_lazy(tensor):
+                values = tensor if companions is None else companions.get(name)
+                pieces[name] = self._layout.piece(tensor, values)
+        return pieces
+
+    def after_backward(self) -> None:
+        optimizers = self.target.optimizers
+        if optimizers and len(self._updated) == len(optimizers):
+            return  # a later evaluation of LBFGS's closure
+        self._note_scale()
+        self._moment(lambda reader, batch: reader.after_backward(batch), weights=not optimizers)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if optimizer in self._updated:
+            return
+        self._updated.add(optimizer)
+        self._note_scale()
+        self.skipped |= will_skip(optimizer)
+        self._moment(lambda reader, batch: reader.before_update(optimizer, batch), weights=True)
+
+    def end(self, loss: float | None) -> None:
+        """Fill the readings."""
+        target = self.target
+        if target.optimizers and not self._updated:
+            self.skipped = True
+        elif self.loss_scale is not None:
+            self.skipped |= (loss_scale(target.scaler) or 0.0) < self.loss_scale
+        self._moment(lambda reader, batch: reader.at_end(batch), weights=True)
+        mine: dict[str, Any] = {} if loss is None else {"loss": loss}
+        self._each_reader(lambda reader: mine.update({_key(reader): reader.conclude()}))
+        everyone = self._peers().gather(mine)
+
+        def parts(key: str) -> list[Any]:
+            return [theirs[key] for theirs in everyone if key in theirs]
+
+        if losses := parts("loss"):
+            self.loss = sum(losses) / len(losses)
+        self._each_reader(lambda reader: reader.merge(parts(_key(reader))))
+
+    def any_rank(self, flag: bool) -> bool:
+        """Whether `flag` is true on some rank. Every rank must ask, so probes do not."""
+        return any(self._peers().gather(flag))
+
+    def release(self) -> None:
+        readers, self._readers, self._parameters = self._readers, {}, None
+        for reader in readers.values():
+            reader.release()
+
+    def _note_scale(self) -> None:
+        if self.loss_scale is None:
+            self.loss_scale = loss_scale(self.target.scaler)
+
+    def _moment(self, tell: Callable[[Reader, Batch], None], *, weights: bool) -> None:
+        if self.target.sharded or not self._weights_read:
+            self._parameters = None  # FSDP swaps parameters, and lazy modules make theirs
+        batch = Batch(self.target, self._peers() if self.target.sharded else Alone())
+        if weights and not self._weights_read:
+            self._weights_read = True
+            self._each_reader(lambda reader: reader.before_first_update(batch))
+        self._each_reader(lambda reader: tell(reader, batch))
+        with self._guard("Summarizing tensors"), torch.no_grad():
+            batch.run()
+
+    def _each_reader(self, call: Callable[[Reader], None]) -> None:
+        for kind, reader in list(self._readers.items()):
+            if kind not in self._failed:
+                self._failed.add(kind)
+                with self._guard(f"Reading {reader.name}"):
+                    call(reader)
+                    self._failed.remove(kind)
+
+
+def _key(reader: Reader) -> str:
+    return type(reader).__qualname__

@@ -1,0 +1,68 @@
+"""Learning that a backward pass has ended, before the user can clip or zero its gradients."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerscope.hooks.handles import Hooks, is_muted
+
+
+def after_backward(hooks: Hooks, parameters: Iterable[Tensor], call: Callable[[], None]) -> None:
+    """Until `hooks` are removed, `call()` at the end of each backward pass into `parameters`.
+
+    It comes after DDP and FSDP have reduced the gradients, and once for a pass with reentrant
+    checkpoints in it.
+    """
+    if not _engine_is_known():
+        return  # gradients are then read when the optimizer steps
+    watcher = _Watcher(call)
+    for parameter in parameters:
+        if parameter.is_floating_point() or parameter.is_complex():
+            _on_accumulation(hooks, parameter, watcher.notice)
+
+
+def _on_accumulation(hooks: Hooks, parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+    # The base class's method serves lazy parameters too. A frozen parameter refuses a hook, yet
+    # a GAN unfreezes half of its parameters in the middle of the step.
+    with torch._C.DisableTorchFunctionSubclass():
+        if not parameter.is_leaf or parameter.is_inference():
+            return
+        trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        hooks.keep(Tensor.register_post_accumulate_grad_hook(parameter, hook).remove)
+        parameter.requires_grad_(trainable)
+
+
+def _engine_is_known() -> bool:
+    """torch has no public end-of-backward hook, so `_Watcher` uses the engine as DDP does."""
+    return (
+        hasattr(torch.autograd.Variable._execution_engine, "queue_callback")
+        and hasattr(torch._C, "_current_graph_task_id")
+        and hasattr(torch._C, "_current_autograd_node")
+    )
+
+
+class _Watcher:
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+        self._passes: set[int] = set()
+        self._queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def notice(self, *_: Any) -> None:
+        if torch.compiler.is_compiling() or is_muted():
+            return
+        current = torch._C._current_graph_task_id()
+        if current != -1 and current not in self._passes:
+            self._passes.add(current)
+            # Queued twice over, it runs after the callbacks that DDP and FSDP queue later.
+            self._queue(partial(self._queue, self._ended))
+
+    def _ended(self) -> None:
+        checkpoint = torch._C._current_autograd_node()
+        if checkpoint is None:
+            self._call()
+        else:  # an inner pass: wait for the one around it
+            checkpoint.register_hook(self.notice)

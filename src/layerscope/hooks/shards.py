@@ -1,0 +1,116 @@
+"""Which part of a tensor this rank counts, so that the ranks together count each value once."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Piece:
+    """This rank's share of a tensor.
+
+    Attributes:
+        values: The local values, or None if another rank counts them.
+        summand_of: For a tensor that is a pending sum over ranks, the block that it adds to.
+        summand: This rank's term of that sum.
+    """
+
+    values: Tensor | None
+    summand_of: tuple[int, ...] | None = None
+    summand: Tensor | None = None
+
+
+class Layout:
+    """How a model's tensors are spread over ranks. `root` includes the wrappers."""
+
+    def __init__(self, root: nn.Module, rank: int) -> None:
+        self._rank = rank
+        self._flat: dict[int, bool] = {}
+        self.flat_parameters: list[Tensor] = []
+        for wrapper in root.modules():
+            self._add_fsdp1(wrapper)
+        self.sharded = bool(self.flat_parameters) or any(
+            _is_dtensor(parameter) or _is_partitioned(parameter) for parameter in root.parameters()
+        )
+
+    def piece(self, parameter: Tensor, values: Tensor | None) -> Piece:
+        """This rank's share of `values`, which is `parameter` or its gradient."""
+        if values is None:
+            return Piece(None)
+        if not self.sharded:
+            return Piece(values)
+        if _is_dtensor(values):
+            return _dtensor_piece(values)
+        counted = self._flat.get(id(parameter), self._rank == 0)
+        return Piece(values if counted else None)
+
+    def _add_fsdp1(self, wrapper: nn.Module) -> None:
+        """FSDP1's shards are plain tensors: only its private flat parameter knows them."""
+        flat = getattr(vars(wrapper).get("_handle"), "flat_param", None)
+        if flat is None:
+            return
+        self.flat_parameters.append(flat)
+        if wrapper.sharding_strategy.name == "NO_SHARD":  # type: ignore[union-attr]
+            counted = self._rank == 0
+        else:  # under hybrid sharding, the group that rank 0 is in stands for the others
+            group: Any = wrapper.process_group
+            counted = 0 in dist.get_process_group_ranks(group)
+        self._flat.update({id(parameter): counted for parameter in flat._params or ()})
+
+
+def obstacle(parameter: Tensor, *, gradient: bool) -> str | None:
+    """Why a parameter, or its gradient, cannot be read, if that is so."""
+    if _is_partitioned(parameter):
+        return "DeepSpeed ZeRO-3 keeps weights and gradients in partitions of its own"
+    if gradient and hasattr(parameter, "_hp_mapping"):
+        return "DeepSpeed ZeRO keeps gradients in partitions of its own"
+    if getattr(parameter, "_is_flat_param", False):
+        return "FSDP has flattened the parameters; pass use_orig_params=True to it"
+    return None
+
+
+def local(tensor: Tensor) -> Tensor:
+    """What this rank stores of a tensor."""
+    if _is_dtensor(tensor):
+        with torch.no_grad():
+            return tensor.to_local()  # type: ignore[attr-defined]
+    return tensor
+
+
+def _is_partitioned(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    # Whoever has a DTensor has imported its module, which is slow; its name changed in torch 2.5.
+    module = sys.modules.get("torch.distributed.tensor.placement_types") and sys.modules.get(
+        "torch.distributed.tensor"
+    )
+    module = module or sys.modules.get("torch.distributed._tensor")
+    return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def _dtensor_piece(tensor: Any) -> Piece:
+    mesh = tensor.device_mesh
+    coordinates = mesh.get_coordinate()
+    if coordinates is None or 0 not in mesh.mesh.flatten().tolist():
+        return Piece(None)  # a mesh without rank 0 holds a replica
+    places = list(zip(tensor.placements, coordinates, strict=True))
+    if any(at for placement, at in places if placement.is_replicate()):
+        return Piece(None)
+    values = local(tensor)
+    pending = [(axis, p) for axis, (p, _) in enumerate(places) if p.is_partial()]
+    if not pending:
+        return Piece(values)
+    summand = values
+    for axis, placement in pending:
+        if placement.reduce_op == "avg":
+            summand = summand / mesh.size(axis)
+        elif placement.reduce_op != "sum":
+            raise ValueError(f"its placement is {placement}")
+    block = tuple(0 if placement.is_partial() else at for placement, at in places)
+    return Piece(values if block == tuple(coordinates) else None, block, summand)

@@ -1,0 +1,291 @@
+"""`Conductor`: what a front end drives. It leads the observers and writes their records."""
+
+import atexit
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from layerscope.context.ranks import rank_and_world_size
+from layerscope.context.target import Target
+from layerscope.monitor.attachments import Attachments, Subject
+from layerscope.monitor.observer import Observer
+from layerscope.monitor.outlet import Outlet, is_disabled
+from layerscope.monitor.schedule import BatchCount
+from layerscope.monitor.slots import Slot
+from layerscope.probes.base import Probe
+from layerscope.records import Frame, Position, Record
+from layerscope.sinks.base import Sink
+
+_ADVANCE_SECONDS = 1.0
+
+_running: "weakref.WeakSet[Conductor]" = weakref.WeakSet()
+
+
+class Conductor:
+    """A front end calls `begin`; `begin_batch` and `end_batch`; `end_epoch`; and `finish`.
+
+    Attributes:
+        step: The current value of the user's x-axis.
+        epoch: Epochs finished.
+        counters: Further counts that belong to the run's position, such as `batches`.
+        metrics: The latest value of each scalar that the user logged.
+    """
+
+    def __init__(self) -> None:
+        self.attachments = Attachments()
+        self.disabled = is_disabled()
+        self.running = False
+        self.rank, self.world_size = rank_and_world_size()
+        self.step = 0
+        self.epoch = 0
+        self.counters: dict[str, Any] = {}
+        self.metrics: dict[str, float] = {}
+        self.config: Mapping[str, Any] = {}
+        self._next_step = 0
+        self._last_step = 0
+        self._observers: dict[Subject, Observer] = {}
+        self._resumed: BatchCount | None = None
+        self._steps_done = 0
+        self._batches_seen = 0
+        self._advanced = 0.0
+
+    @property
+    def position(self) -> Position:
+        return Position(self._next_step, self.epoch, dict(self.counters))
+
+    @property
+    def last_step(self) -> int:
+        """The x-value of the last step that ended."""
+        return self._last_step
+
+    @property
+    def should_stop(self) -> bool:
+        return any(observer.stop_agreed for observer in self._observers.values())
+
+    def outlets(self) -> list[Outlet]:
+        """All outlets on rank 0, and none elsewhere."""
+        return self.attachments.outlets() if self.rank == 0 else []
+
+    def add_sinks(self, sinks: Iterable[Sink]) -> list[Outlet]:
+        """Have every probe write to `sinks`."""
+        known, common = self.attachments.outlets(), self.attachments.common
+        added = []
+        for sink in () if self.disabled else sinks:
+            if (outlet := self.attachments.outlet_for(sink)) not in common:
+                common.append(outlet)
+                added.append(outlet)
+        self._welcome(known)
+        return added
+
+    def attach(
+        self, subject: Subject, probes: Sequence[Probe], sinks: Sequence[Sink] = ()
+    ) -> list[Slot]:
+        if self.disabled:
+            return []
+        attachments = self.attachments
+        replaced = attachments.superseded(subject.model, probes, sinks)
+        self.remove(replaced)
+        known = attachments.outlets()
+        subject = attachments.same_as(subject)
+        if subject not in attachments.subjects:
+            attachments.subjects.append(subject)
+        slots = [Slot(probe, []) for probe in probes]
+        subject.slots += slots
+        for slot in slots:
+            for sink in sinks:
+                slot.outlets.append(attachments.outlet_for(sink))
+            for outlet in (*slot.outlets, *attachments.common):
+                outlet.strict |= slot.probe.strict
+        self._welcome(known)
+        if self.running:
+            self._observe(subject, slots)
+        return slots
+
+    def remove(self, slots: Iterable[Slot], common: Iterable[Outlet] = ()) -> None:
+        """Detach probes and common outlets, and close the sinks that nothing writes to any more."""
+        slots, before = list(slots), self.outlets()
+        self.attachments.common[:] = [o for o in self.attachments.common if o not in common]
+        for subject in list(self.attachments.subjects):
+            observer = self._observers.get(subject)
+            gone = [slot for slot in subject.slots if slot in slots]
+            if observer is not None and gone:
+                self._write(observer, self.step)
+                observer.forget(gone)
+            subject.slots[:] = [slot for slot in subject.slots if slot not in gone]
+            # With other ranks there, the observer stays, since they count on it for exchanges.
+            if gone and not subject.slots and (observer is None or self.world_size == 1):
+                self.attachments.subjects.remove(subject)
+                if observer is not None:
+                    self._observers.pop(subject).release()
+        for outlet in before:
+            if outlet not in self.outlets():
+                if self.running:
+                    outlet.tell("finish", self.position)
+                outlet.call("close")
+
+    def begin(self, position: Position, resumed: BatchCount | None = None) -> None:
+        """Start a run. Without `resumed`, `position.step` is also the number of steps done."""
+        self.finish(failed=True)
+        self.running = True
+        _running.add(self)
+        self.step = self._next_step = self._last_step = position.step
+        self.epoch, self.counters = position.epoch, dict(position.counters)
+        self._steps_done = position.step if resumed is None else resumed.batches
+        self._resumed, self._batches_seen = resumed, 0
+        self._welcome([])
+        for subject in self.attachments.subjects:
+            self._observe(subject, subject.slots)
+
+    def begin_batch(self, step: int, batch: Any = None, *, accumulating: bool = False) -> None:
+        self.step = step
+        for observer in self._observers.values():
+            observer.target.step = step
+            observer.accumulating = accumulating
+            observer.begin_batch(batch)
+
+    def end_batch(self, loss: Callable[[], Any], *, ends_step: bool | None = None) -> None:
+        """`ends_step=None` ends the step of each model whose optimizer has stepped."""
+        self._batches_seen += 1
+        if ends_step is not False:
+            self._next_step = self.step + 1
+            self._last_step = self.step
+        for observer in self._observers.values():
+            if not observer.is_open:
+                continue
+            observer.end_batch(loss)
+            if observer.window_is_over if ends_step is None else ends_step:
+                value = None
+                try:
+                    value = observer.end_step()
+                finally:  # a finding that raises is written first
+                    self._write(observer, self.step, value)
+        if (now := time.monotonic()) - self._advanced > _ADVANCE_SECONDS:
+            self._advanced = now
+            self._tell("advance")
+
+    def end_epoch(self, epoch: int) -> None:
+        """`epoch` epochs are now finished."""
+        for observer in self._observers.values():
+            observer.target.epoch = epoch
+            self._between_steps(observer, "end_epoch")
+        self.epoch = epoch
+        self._tell("advance")
+
+    def move_to(self, step: int, epoch: int) -> None:
+        """The user has set the counts of a plain loop."""
+        moved, self.epoch = step != self.step, epoch
+        self.step = self._next_step = step
+        for observer in self._observers.values():
+            observer.target.epoch = epoch
+            if moved:
+                observer.target.step = observer.target.steps_done = step
+                observer.replan()
+
+    def sample_next(self) -> None:
+        for observer in self._observers.values():
+            observer.sample_next()
+
+    def write(self, frame: Frame) -> None:
+        """Hand a frame that comes from no probe to every sink."""
+        for outlet in self.outlets():
+            outlet.write(frame)
+        if not self.running:
+            self.flush()
+
+    def finish(self, *, failed: bool = False) -> None:
+        """End the run, if there is one: remove all hooks, and flush."""
+        if not self.running:
+            return
+        self.running = False
+        _running.discard(self)
+        observers, self._observers = list(self._observers.values()), {}
+        with ExitStack() as stack:
+            stack.callback(self.flush)
+            stack.callback(self._tell, "finish")
+            for observer in observers:
+                stack.callback(observer.release)
+            for observer in observers:
+                if self._batches_seen and not (failed or observer.has_stepped):
+                    observer.target.warn(
+                        f"The optimizer never stepped in {self._batches_seen} batches, so no step "
+                        "was recorded. Pass the optimizer that the training step uses."
+                    )
+                self._between_steps(observer, None if failed else "finish")
+
+    def flush(self) -> None:
+        for outlet in self.outlets():
+            outlet.call("flush")
+
+    def close(self, *, failed: bool = False) -> None:
+        try:
+            self.finish(failed=failed)
+        finally:
+            for outlet in self.outlets():
+                outlet.call("close")
+
+    def _observe(self, subject: Subject, slots: list[Slot]) -> None:
+        if subject not in self._observers:
+            target = Target(
+                subject.model,
+                subject.optimizers,
+                subject.scaler,
+                subject.root,
+                config=self.config,
+                step=self.step,
+                steps_done=self._steps_done + self._batches_seen,
+                epoch=self.epoch,
+                metrics=self.metrics,
+                rank=self.rank,
+                world_size=self.world_size,
+            )
+            resumed = self._resumed and BatchCount(target.steps_done, self._resumed.per_epoch)
+            self._observers[subject] = Observer(target, subject.slots, resumed, owner=self)
+        self._observers[subject].start(slots)
+
+    def _between_steps(self, observer: Observer, moment: str | None) -> None:
+        """Call a probe method whose records belong to the last step that ended."""
+        target = observer.target
+        target.step = self._last_step
+        try:
+            if moment is not None and (observer.has_stepped or moment == "finish"):
+                observer.each_probe(lambda probe: getattr(probe, moment)(target))
+        finally:
+            target.step = self.step
+            self._write(observer, self._last_step)
+
+    def _write(self, observer: Observer, step: int, loss: float | None = None) -> None:
+        notes = observer.target.take_notes()
+        if loss is None and not notes and not any(slot.records for slot in observer.slots):
+            return
+        common = self.attachments.common
+        routed: dict[Outlet, list[Record]] = {outlet: [] for outlet in common}
+        for slot in observer.slots:
+            records, slot.records = slot.records, []
+            for outlet in dict.fromkeys([*common, *slot.outlets]):
+                routed.setdefault(outlet, []).extend(records)
+        for outlet, records in routed.items() if self.rank == 0 else ():
+            if records or notes or loss is not None:
+                outlet.write(Frame(step, (*records, *notes), self.epoch, loss=loss))
+
+    def _welcome(self, known: list[Outlet]) -> None:
+        if self.running:
+            for outlet in self.outlets():
+                if outlet not in known:
+                    outlet.tell("begin", self.position)
+
+    def _tell(self, event: str) -> None:
+        for outlet in self.outlets():
+            outlet.tell(event, self.position)
+
+
+def running_conductors() -> list[Conductor]:
+    return list(_running)
+
+
+@atexit.register
+def _close_what_still_runs() -> None:
+    """Ignite has no safe event for a crash, and `watch` may be used without `with`."""
+    for conductor in running_conductors():
+        conductor.close(failed=True)

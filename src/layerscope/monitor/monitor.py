@@ -1,0 +1,146 @@
+"""`Monitor`: the user's handle on what is being watched."""
+
+from types import TracebackType
+from typing import Any
+
+from layerscope import options
+from layerscope.monitor.conductor import Conductor
+from layerscope.monitor.destinations import as_sink
+from layerscope.probes.base import Probe
+from layerscope.records import Finding
+from layerscope.sinks.base import Sink
+
+
+class _Stopped(BaseException):
+    """Leaves a `with watch(...)` block. Not an `Exception`, so that the loop cannot swallow it."""
+
+
+class Monitor:
+    """Returned by `watch`, and by `monitor_of` for a Trainer or an engine.
+
+    Only a plain loop counts for itself with `step`, `epoch` and the two setters.
+    """
+
+    def __init__(self, conductor: Conductor, *, plain_loop: bool = False) -> None:
+        self._conductor = conductor
+        self._plain_loop = plain_loop
+        self._entered = False
+
+    @property
+    def current_step(self) -> int:
+        """The x-value that records of the open step get."""
+        return self._conductor.step
+
+    @current_step.setter
+    def current_step(self, step: int) -> None:
+        self._own_loop("current_step")
+        self._conductor.move_to(options.integer("current_step", step, 0), self.current_epoch)
+
+    @property
+    def current_epoch(self) -> int:
+        """The number of epochs finished."""
+        return self._conductor.epoch
+
+    @current_epoch.setter
+    def current_epoch(self, epoch: int) -> None:
+        self._own_loop("current_epoch")
+        self._conductor.move_to(self.current_step, options.integer("current_epoch", epoch, 0))
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a probe has asked for training to end. All ranks get the same answer."""
+        return self._conductor.should_stop
+
+    @property
+    def probes(self) -> list[Probe]:
+        return [slot.probe for _, slot in self._conductor.attachments.slots()]
+
+    @property
+    def sinks(self) -> list[Sink]:
+        return [outlet.sink for outlet in self._conductor.attachments.outlets()]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What `Diagnostics` has found, over all attached models."""
+        return [finding for probe in self.probes for finding in getattr(probe, "findings", ())]
+
+    def step(self, loss: Any = None) -> None:
+        """End an optimizer step. Call it once a step, however many batches the step took.
+
+        A loop that goes on although `should_stop` is set leaves its `with` block here.
+        """
+        conductor = self._conductor
+        self._own_loop("step()")
+        if not conductor.running:
+            return
+        stop_was_ignored = self._entered and conductor.should_stop
+        conductor.end_batch(lambda: loss, ends_step=True)
+        conductor.begin_batch(conductor.step + 1)
+        if stop_was_ignored:
+            raise _Stopped
+
+    def epoch(self) -> None:
+        """End an epoch."""
+        self._own_loop("epoch()")
+        if self._conductor.running:
+            self._conductor.end_epoch(self.current_epoch + 1)
+
+    def sample_next(self) -> None:
+        """Sample the next optimizer step as well, with every probe that samples steps."""
+        self._conductor.sample_next()
+
+    def add_sink(self, sink: Sink) -> None:
+        """Have every probe write to one more sink."""
+        self._conductor.add_sinks([as_sink(sink)])
+
+    def remove(self, probe: Probe) -> None:
+        """Detach one probe."""
+        slots = [slot for _, slot in self._conductor.attachments.slots() if slot.probe is probe]
+        if not slots and not self._conductor.disabled:
+            raise ValueError(f"This {type(probe).__name__} is not attached to the monitor.")
+        self._conductor.remove(slots)
+
+    def flush(self) -> None:
+        """Have every sink hand on what it holds."""
+        self._conductor.flush()
+
+    def close(self) -> None:
+        """End the run: remove every hook, and close what the sinks opened themselves."""
+        self._conductor.close()
+
+    def __enter__(self) -> "Monitor":
+        self._entered = True
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        self._entered = False
+        self._conductor.close(failed=kind not in (None, _Stopped))
+        return kind is _Stopped or None
+
+    def _own_loop(self, what: str) -> None:
+        if not self._plain_loop:
+            raise RuntimeError(
+                f"monitor.{what} is for layerscope.watch. A Trainer or engine counts by itself."
+            )
+
+
+def monitor_of(owner: Any) -> Monitor:
+    """The one monitor of a Lightning Trainer or an Ignite engine.
+
+    >>> layerscope.monitor_of(trainer).sample_next()
+    """
+    for callback in getattr(owner, "callbacks", ()):
+        if isinstance(callback, Probe) and hasattr(callback, "driver_of"):
+            return callback.driver_of(owner).monitor
+    driver = getattr(owner, "_layerscope", None)
+    if driver is None:
+        raise ValueError(
+            f"Nothing of layerscope's is attached to this {type(owner).__name__}. Give a Trainer "
+            "a layerscope callback, or attach one to an Ignite engine, first."
+        )
+    return driver.monitor

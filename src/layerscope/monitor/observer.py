@@ -1,0 +1,276 @@
+"""`Observer`: one model's probes, led through a run step by step."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from layerscope.context.ranks import Alone, Ranks
+from layerscope.context.step import Step
+from layerscope.context.target import Target
+from layerscope.hooks.backward import after_backward
+from layerscope.hooks.capture import Capture
+from layerscope.hooks.example import Example
+from layerscope.hooks.handles import Hooks, is_muted
+from layerscope.hooks.names import named_parameters
+from layerscope.hooks.optimizers import before_update, calling_scaler, held_by, update_token
+from layerscope.hooks.shards import Layout
+from layerscope.monitor.schedule import BatchCount, is_sampled
+from layerscope.monitor.slots import Slot, guard
+from layerscope.probes.base import Probe
+from layerscope.records import Record
+
+_GAPS = (
+    "the model has no forward that takes the batch, and the training step computes between its "
+    "calls to submodules, so only those calls are seen. Define forward, or pick a submodule."
+)
+
+
+class Observer:
+    """Lives for one run of one model.
+
+    Between steps, and in steps that are not sampled, its only hook is one on each optimizer.
+    """
+
+    def __init__(
+        self, target: Target, slots: list[Slot], resumed: BatchCount | None, owner: object
+    ) -> None:
+        self._owner = owner  # kept alive for as long as the hooks are, so that it can be closed
+        self.target = target
+        self.slots = slots
+        self.is_open = False
+        self.accumulating = False
+        """Set by a front end that knows that more batches will come before the update."""
+        self.stop_agreed = False
+        self._resumed = resumed if resumed and resumed.batches else None
+        self._run_hooks = Hooks()
+        self._step_hooks = Hooks()
+        self._step: Step | None = None
+        self._due: list[Slot] = []
+        self._capture: Capture | None = None
+        self._want_example: list[Slot] = []
+        self._watching_backward = False
+        self._first = True
+        self._forced = self._force_next = self._updated = False
+        self._window = 0
+        self._scaler_token: object = None
+        self._losses: list[Any] = []
+        self._layout = Layout(target.model if target.root is None else target.root, target.rank)
+        target.sharded = self._layout.sharded
+        name = zlib.crc32(" ".join(named_parameters(target.model)).encode())
+        self._ranks = Ranks(f"{name:x}", self._periods(), target.warn)
+        for optimizer in target.optimizers:
+            with self._guard("Watching the optimizer"):
+                before_update(self._run_hooks, optimizer, self._before_update)
+
+    @property
+    def has_stepped(self) -> bool:
+        return not self._first
+
+    @property
+    def window_is_over(self) -> bool:
+        """Whether an optimizer has stepped, or a scaler has skipped it, since the step opened."""
+        return (
+            self._updated
+            or not self.target.optimizers
+            or update_token(self.target.scaler) is not self._scaler_token
+        )
+
+    def start(self, slots: list[Slot]) -> None:
+        """Start probes, at the run's start or when they are attached later."""
+        for slot in slots:
+            slot.has_run = True
+            slot.active = slot.probe.enabled and (slot.probe.every_rank or self.target.rank == 0)
+            slot.run(self.target, lambda probe: probe.start(self.target))
+        self._want_example += [slot for slot in slots if slot.active and slot.probe.needs_example]
+        if self._want_example and self._capture is None:
+            with self._guard("Watching for the first batch"):
+                self._capture = Capture(self.target.model, self.target.root)
+
+    def begin_batch(self, batch: Any = None) -> None:
+        """A batch begins, and with it a step unless one is open."""
+        self._window += 1
+        if self._capture is not None and batch is not None:
+            self._capture.see_batch(batch)
+        if self._resumed is not None:  # the window is at least this long; it may end here
+            self.target.steps_done = self._resumed.steps(self._window)
+            self.replan()
+        if not self.is_open:
+            self.is_open = True
+            self._scaler_token = update_token(self.target.scaler)
+            self._forced, self._force_next = self._force_next, False
+            self._plan()
+
+    def replan(self) -> None:
+        """The open step's number has changed."""
+        if self.is_open:
+            self._drop_step()
+            self._plan()
+
+    def sample_next(self) -> None:
+        if self.is_open and not self._updated:
+            self._forced = True
+            self._plan()
+        else:
+            self._force_next = True
+
+    def end_batch(self, loss: Callable[[], Any]) -> None:
+        if self._capture is not None:
+            self._capture.stop()
+        if self._step is not None:
+            with self._guard("Reading the loss"):
+                if (value := loss()) is not None:
+                    self._losses.append(value.detach() if isinstance(value, Tensor) else value)
+
+    def end_step(self) -> float | None:
+        """Close the open step. Returns its loss if it was sampled."""
+        step = self._step
+        try:
+            self._show_example()
+            if step is None:
+                return None
+            self._step_hooks.remove()
+            step.end(self._mean_loss())
+            for slot in self._due:
+                slot.run(self.target, lambda probe: probe.measure(step))
+            # One rank must not stop alone, so a wish made off the schedule waits for a step on it.
+            if self._is_scheduled() or not self._ranks.may_have_peers:
+                self.stop_agreed = step.any_rank(self.target.stop_requested)
+            return step.loss
+        finally:
+            self._drop_step()
+            self.is_open = self._first = self._updated = False
+            self._window, self._resumed = 0, None
+            self._losses.clear()
+            self.target.steps_done += 1
+
+    def each_probe(self, call: Callable[[Probe], Any]) -> None:
+        for slot in self.slots:
+            slot.run(self.target, call)
+
+    def forget(self, slots: list[Slot]) -> None:
+        """Take probes out of the run, and out of the open step."""
+        for slot in slots:
+            slot.release(self.target)
+        if self._capture is not None and not any(slot.active for slot in self._want_example):
+            self._capture.stop()
+            self._capture = None
+        if not any(slot.active for slot in self._due) and not self._ranks.may_have_peers:
+            self._drop_step()
+
+    def release(self) -> None:
+        self._drop_step()
+        self._run_hooks.remove()
+        self._ranks.close()
+        if self._capture is not None:
+            self._capture.stop()
+            self._capture = None
+        for slot in self.slots:
+            slot.release(self.target)
+
+    def _periods(self) -> set[int]:
+        probes = (slot.probe for slot in self.slots)
+        return {probe.period for probe in probes if probe.enabled and probe.period is not None}
+
+    def _is_scheduled(self) -> bool:
+        """Whether all ranks are certain to have a `Step` now. They meet in their first."""
+        done = self.target.steps_done
+        return self._first or any(is_sampled(done, period) for period in self._ranks.periods)
+
+    def _plan(self) -> None:
+        done = self.target.steps_done
+        due = [
+            slot
+            for slot in self.slots
+            if slot.active
+            and (period := slot.probe.period) is not None
+            and (self._forced or is_sampled(done, period))
+            and slot not in self._due
+        ]
+        if self._step is None and (due or (self._ranks.may_have_peers and self._is_scheduled())):
+            self._step = Step(
+                self.target, self._layout, cache(self._peers), self._guard, self._watch_backward
+            )
+        if (step := self._step) is not None:
+            self._due += [slot for slot in due if slot.run(self.target, lambda p: p.plan(step))]
+        if self._capture is not None:
+            self._watch_backward()
+
+    def _peers(self) -> Alone:
+        if self._is_scheduled() or (
+            self.target.sharded and self._ranks.all_come_to(f"step {self.target.steps_done}")
+        ):
+            return self._ranks
+        return Alone()
+
+    def _watch_backward(self) -> None:
+        if not self._watching_backward:
+            self._watching_backward = True
+            target = self.target
+            own = {id(p): p for p in named_parameters(target.model).values()}
+            held = {id(p): p for optimizer in target.optimizers for p in held_by(optimizer)}
+            # FSDP keeps other parameters in the model than those that get the gradients.
+            extra = [*held.values(), *self._layout.flat_parameters] if target.sharded else []
+            watched = {key: p for key, p in own.items() if p.requires_grad or key in held}
+            watched.update({id(p): p for p in extra})
+            with self._guard("Watching the backward pass"):
+                after_backward(self._step_hooks, watched.values(), self._after_backward)
+
+    def _after_backward(self) -> None:
+        if self._capture is not None:
+            self._capture.stop()
+        if self.accumulating:
+            return
+        if not self.target.optimizers:
+            self._show_example()
+        if self._step is not None:
+            self._step.after_backward()
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if not self.is_open or is_muted():
+            return
+        self._updated = True
+        if self.target.scaler is None and (self._first or self._step is not None):
+            self.target.scaler = calling_scaler()
+        self._show_example()
+        if self._step is not None:
+            self._step.before_update(optimizer)
+
+    def _show_example(self) -> None:
+        capture, self._capture = self._capture, None
+        if capture is None:
+            return
+        with capture.earlier_buffers():
+            example = Example(None)
+            with self._guard("Capturing the first batch"):
+                example = capture.take(can_run=not self.target.sharded)
+            slots, self._want_example = self._want_example, []
+            for slot in slots:
+                slot.run(self.target, lambda probe: self._show(probe, example))
+
+    def _show(self, probe: Probe, example: Example) -> list[Record]:
+        records = list(probe.see_example(self.target, example) or ())
+        if example.has_gaps:
+            probe.tell(self.target, _GAPS)
+        return records
+
+    def _mean_loss(self) -> float | None:
+        if self._losses:
+            with self._guard("Reading the loss"):
+                values = [v.float().mean() if isinstance(v, Tensor) else v for v in self._losses]
+                return sum(map(float, values)) / len(values)
+        return None
+
+    def _drop_step(self) -> None:
+        self._step_hooks.remove()
+        self._watching_backward = False
+        step, self._step, self._due = self._step, None, []
+        if step is not None:
+            step.release()
+
+    def _guard(self, what: str) -> AbstractContextManager[Any]:
+        return guard(self.target, what, any(slot.probe.strict for slot in self.slots))

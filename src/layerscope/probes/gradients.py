@@ -1,0 +1,78 @@
+"""Histograms and norms of the gradients."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from torch import nn
+
+from layerscope import options
+from layerscope.context.step import Step
+from layerscope.context.target import Target
+from layerscope.hooks.names import named_parameters
+from layerscope.probes.tensors import TensorProbe, true_norm
+from layerscope.records import Record, Scalar
+
+
+@dataclass(kw_only=True, eq=False)
+class GradientHistograms(TensorProbe):
+    """Each parameter's gradient, once an optimizer step: accumulated, unscaled and whole.
+
+    Writes `gradients/<parameter>`, `gradient_norm/<parameter>` and `gradient_norm/total`; with a
+    GradScaler also `loss_scale` and `step_skipped`.
+
+    Example:
+        >>> GradientHistograms(every_n_steps=10, exclude="*.bias", stats=["norm", "zeros"])
+
+    Args:
+        after_clipping: Read the gradients as the optimizer gets them, not as backward left them.
+    """
+
+    after_clipping: bool = False
+
+    kind = "gradients"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.flag("after_clipping", self.after_clipping)
+
+    def claims(self, model: nn.Module) -> set[str]:
+        tags = self.tags_for(named_parameters(model), "gradients", "gradient")
+        return tags | ({self.tag("gradient_norm", "total")} if "norm" in self.stats else set())
+
+    def start(self, target: Target) -> Iterable[Record]:
+        self.fit_to(target, named_parameters(target.model))
+        self._has_skipped = False
+        return ()
+
+    def plan(self, step: Step) -> None:
+        self._reading = self.ask(partial(step.gradients, after_clipping=self.after_clipping))
+
+    def measure(self, step: Step) -> Iterator[Record]:
+        summaries = self._reading.linear.values()
+        yield from self.records(self._reading, "gradients", "gradient")
+        if summaries and "norm" in self.stats:
+            norms = [true_norm(summary) for summary in summaries]
+            total = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+            yield Scalar(self.tag("gradient_norm", "total"), total)
+        self._has_skipped |= step.skipped
+        if step.loss_scale is not None:
+            yield Scalar(self.tag("loss_scale"), step.loss_scale)
+        if step.loss_scale is not None or self._has_skipped:
+            yield Scalar(self.tag("step_skipped"), float(step.skipped))
+        self._explain(step)
+
+    def _explain(self, step: Step) -> None:
+        target, summaries = step.target, self._reading.linear.values()
+        if not summaries:
+            target.note(
+                f"No selected parameter had a gradient at step {target.step}.", key="no gradients"
+            )
+        elif step.skipped and step.loss_scale is None and any(s.non_finite for s in summaries):
+            target.warn(
+                f"The optimizer did not step at step {target.step}, and gradients there are not "
+                "finite. If a GradScaler skipped it, pass it as scaler=: without it, the finite "
+                "values of a skipped step are recorded still scaled.",
+                key="unknown scaler",
+            )

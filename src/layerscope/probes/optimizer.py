@@ -1,0 +1,125 @@
+"""Learning rates, and the size of the optimizer's state."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from layerscope import options
+from layerscope.context.batch import Batch, Later
+from layerscope.context.reader import Reader
+from layerscope.context.step import Step
+from layerscope.context.target import Target
+from layerscope.context.view import View
+from layerscope.hooks.names import named_parameters
+from layerscope.hooks.selection import Selection
+from layerscope.probes.base import StepProbe
+from layerscope.probes.tensors import true_norm
+from layerscope.records import Record, Scalar
+
+
+@dataclass(kw_only=True, eq=False)
+class OptimizerStats(StepProbe):
+    """The learning rate that each group used in the step, as `lr/<group>`.
+
+    A group goes by its `name` key, or else its index; with several optimizers the optimizer's
+    index comes first, as in `lr/1.0`.
+
+    Example:
+        >>> OptimizerStats(states=["exp_avg", "exp_avg_sq"])
+
+    Args:
+        states: State to write after the update, as `optimizer_<state>_norm/<parameter>`: a list of
+            keys such as "exp_avg", or True for all.
+        include: Globs over the parameters whose state is written. All by default.
+        exclude: Globs for parameters to leave out.
+    """
+
+    states: bool | str | Sequence[str] = False
+    include: str | Sequence[str] | None = None
+    exclude: str | Sequence[str] | None = None
+
+    kind = "lr"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.states, bool):
+            self.states = options.strings("states", self.states)
+        self.include = include = options.strings("include", self.include)
+        self.exclude = exclude = options.strings("exclude", self.exclude)
+        self._view = View(Selection(include, exclude))
+
+    def start(self, target: Target) -> Iterable[Record]:
+        if not target.optimizers:
+            self.tell(target, "no optimizer was given, so there is nothing to record.")
+        elif self.states and (
+            complaint := self._view.selection.complaint(named_parameters(target.model))
+        ):
+            self.tell(target, complaint)
+        return ()
+
+    def plan(self, step: Step) -> None:
+        reader = step.reader(_OptimizerReader)
+        if self.states:
+            reader.wanted[self._view, self.states] = {}
+
+    def measure(self, step: Step) -> Iterator[Record]:
+        reader = step.reader(_OptimizerReader)
+        for name, rate in reader.rates.items():
+            yield Scalar(self.tag("lr", name), rate)
+        for state, later in reader.wanted.get((self._view, self.states), {}).items():
+            for name, summary in later().items():
+                yield Scalar(self.tag(f"optimizer_{state}_norm", name), true_norm(summary))
+        if self.states and step.target.optimizers and not step.skipped:
+            asked = () if isinstance(self.states, bool) else self.states
+            if missing := [state for state in asked if state not in reader.states]:
+                known = ", ".join(reader.states) or "none"
+                self.tell(step.target, f"no state is called {missing[0]!r}. There is: {known}.")
+
+
+class _OptimizerReader(Reader):
+    name = "the optimizer"
+
+    def __init__(self, step: Step) -> None:
+        super().__init__(step)
+        self.rates: dict[str, float] = {}
+        self.states: list[str] = []
+        self.wanted: dict[tuple[View, object], dict[str, Later]] = {}
+
+    def before_first_update(self, batch: Batch) -> None:
+        # By the step's end a scheduler has moved on to the next rate.
+        self.rates = _learning_rates(self.step.target.optimizers)
+
+    def at_end(self, batch: Batch) -> None:
+        if not self.wanted:
+            return
+        parameters = self.step.parameters()
+        by_state: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for optimizer in self.step.target.optimizers:
+            for name, parameter in parameters.items():
+                for state, value in optimizer.state.get(parameter, {}).items():
+                    if isinstance(value, Tensor) and state != "step":
+                        by_state[state][name] = value
+        self.states = list(by_state)
+        for state, values in by_state.items():
+            pieces = self.step.pieces(parameters, values)
+            for (view, states), found in self.wanted.items():
+                if not isinstance(states, tuple) or state in states:
+                    found[state] = batch.add(("optimizer", state), view, pieces)
+
+
+def _learning_rates(optimizers: Sequence[Optimizer]) -> dict[str, float]:
+    groups: dict[str, Mapping[str, float]] = {
+        f"{which}.{index}" if len(optimizers) > 1 else str(index): group
+        for which, optimizer in enumerate(optimizers)
+        for index, group in enumerate(optimizer.param_groups)
+        if group.get("lr") is not None
+    }
+    names = {place: str(group.get("name", place)) for place, group in groups.items()}
+    uses = Counter(names.values())
+    return {
+        name if uses[name] == 1 else f"{name}.{place}": float(groups[place]["lr"])
+        for place, name in names.items()
+    }

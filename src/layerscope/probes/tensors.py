@@ -1,0 +1,136 @@
+"""What the probes that summarize named tensors have in common: options, tags and records."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from layerscope import options
+from layerscope.context.target import Target
+from layerscope.context.view import View
+from layerscope.hooks.selection import Selection
+from layerscope.probes.base import StepProbe
+from layerscope.records import Histogram, Record, Scalar
+from layerscope.summary import Summary
+
+# Gradients, weights and activations write eight tags a name between them.
+_MOST_DEFAULT_NAMES = 300
+
+
+def true_norm(summary: Summary) -> float:
+    """The norm that the optimizer would compute: one NaN or infinity spoils it."""
+    return math.nan if summary.nan else math.inf if summary.non_finite else summary.norm
+
+
+STATS: dict[str, Callable[[Summary], float]] = {
+    "norm": true_norm,
+    "rms": lambda summary: summary.rms,
+    "mean": lambda summary: summary.mean,
+    "std": lambda summary: summary.std,
+    "min": lambda summary: summary.min,
+    "max": lambda summary: summary.max,
+    "abs_max": lambda summary: summary.abs_max,
+    "zeros": lambda summary: summary.zeros / summary.numel,
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Summaries for the scalars, and those for the histograms, which differ on a log scale."""
+
+    linear: Mapping[str, Summary]
+    drawn: Mapping[str, Summary]
+
+
+@dataclass(kw_only=True, eq=False)
+class TensorProbe(StepProbe):
+    """A probe that writes histograms and scalars for tensors chosen by name.
+
+    Args:
+        include: Globs over names; a module's name stands for all inside it. All names by default.
+        exclude: Globs for names to leave out.
+        bins: Histogram bins, from 1 to 512.
+        histograms: False writes scalars only.
+        stats: Scalars to write, from norm, rms, mean, std, min, max, abs_max and zeros (a share).
+        scale: "log" draws histograms of log10 of the magnitudes, leaving out zeros.
+        group_depth: Merge tensors whose names share this many leading parts.
+    """
+
+    include: str | Sequence[str] | None = None
+    exclude: str | Sequence[str] | None = None
+    bins: int = 64
+    histograms: bool = True
+    stats: str | Sequence[str] = ("norm",)
+    scale: Literal["linear", "log"] = "linear"
+    group_depth: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.include = include = options.strings("include", self.include)
+        self.exclude = exclude = options.strings("exclude", self.exclude)
+        self.bins = options.integer("bins", self.bins, 1, options.MAX_BINS)
+        self.stats = options.strings("stats", self.stats, STATS)
+        self.view = View(
+            Selection(include, exclude),
+            self.bins if options.flag("histograms", self.histograms) else 0,
+            options.choice("scale", self.scale, ("linear", "log")),
+            options.optional_integer("group_depth", self.group_depth),
+        )
+
+    def fit_to(self, target: Target, names: Collection[str]) -> None:
+        """At a run's start: check the filters, and group a very large model for a default."""
+        if complaint := self.view.selection.complaint(names):
+            target.warn(f"{type(self).__name__}: {complaint}")
+        if not self.is_default:
+            return
+        self.view = view = replace(self.view, group_depth=self.group_depth)
+        count = len(view.groups(names))
+        if count > _MOST_DEFAULT_NAMES:
+            deepest = max(name.count(".") for name in names)
+            views = [view, *(replace(view, group_depth=d) for d in range(deepest, 0, -1))]
+            sizes = [len(each.groups(names)) for each in views]
+            size = min(sizes, key=_misfit)
+            self.view = views[sizes.index(size)]
+            if size < count:
+                self.tell(
+                    target,
+                    f"{count} names are merged by module into {size} groups, to keep the number "
+                    f"of tags down (group_depth={self.view.group_depth}). To see each one, add "
+                    "the probe yourself.",
+                )
+
+    def ask(self, read: Callable[[View], Mapping[str, Summary]]) -> Reading:
+        """Request, through one of the step's methods, all that `records` needs."""
+        if self.view.scale == "log" and self.histograms:
+            return Reading(read(replace(self.view, bins=0, scale="linear")), read(self.view))
+        linear = read(replace(self.view, scale="linear"))
+        return Reading(linear, linear if self.histograms else {})
+
+    def records(self, reading: Reading, plural: str, singular: str) -> Iterator[Record]:
+        """Histograms under `<plural>/`, and scalars under `<singular>_<stat>/`."""
+        histogram = self.tag(self._histogram_kind(plural, singular))
+        scalars = [(self.tag(f"{singular}_{stat}"), STATS[stat]) for stat in self.stats]
+        for name, summary in reading.linear.items():
+            drawn = reading.drawn.get(name)
+            if drawn is not None and drawn.counts.size:
+                yield Histogram(f"{histogram}/{name}", drawn)
+            for head, stat in scalars:
+                yield Scalar(f"{head}/{name}", stat(summary))
+            if summary.non_finite:
+                yield Scalar(self.tag(f"{singular}_non_finite", name), summary.non_finite)
+
+    def tags_for(self, names: Collection[str], plural: str, singular: str) -> set[str]:
+        """The tags that `records` writes for finite tensors of these names."""
+        kinds = [f"{singular}_{stat}" for stat in self.stats]
+        if self.histograms:
+            kinds.append(self._histogram_kind(plural, singular))
+        return {self.tag(kind, label) for label in self.view.groups(names) for kind in kinds}
+
+    def _histogram_kind(self, plural: str, singular: str) -> str:
+        return f"{singular}_log10" if self.scale == "log" else plural
+
+
+def _misfit(groups: int) -> float:
+    """Too many groups is worse than too few, yet one group for the whole model shows nothing."""
+    excess = math.log(groups / _MOST_DEFAULT_NAMES)
+    return 3 * excess if excess > 0 else -excess

@@ -1,0 +1,72 @@
+"""Histograms and norms of the weights, and how far each step moves them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from torch import nn
+
+from layerscope import options
+from layerscope.context.step import Step
+from layerscope.context.target import Target
+from layerscope.hooks.names import named_buffers, named_parameters
+from layerscope.probes.tensors import Reading, TensorProbe
+from layerscope.records import Record, Scalar
+
+
+@dataclass(kw_only=True, eq=False)
+class WeightStats(TensorProbe):
+    """Each parameter before the update, frozen ones too and tied ones once.
+
+    Writes `parameters/<parameter>`, `parameter_norm/<parameter>` and `update_ratio/<parameter>`.
+
+    Example:
+        >>> WeightStats(every_n_steps=100, include="encoder", buffers=True)
+
+    Args:
+        buffers: Also write `buffers/<buffer>` and `buffer_norm/<buffer>`.
+        update_ratio: Write the norm of the step's change over the norm of the weight. For a
+            tensor of more than 16,384 values it is estimated from a fixed sample of them.
+    """
+
+    buffers: bool = False
+    update_ratio: bool = True
+
+    kind = "parameters"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.flag("buffers", self.buffers)
+        options.flag("update_ratio", self.update_ratio)
+
+    def claims(self, model: nn.Module) -> set[str]:
+        names = named_parameters(model)
+        tags = self.tags_for(names, "parameters", "parameter")
+        if self.update_ratio:
+            tags |= {self.tag("update_ratio", label) for label in self.view.groups(names)}
+        if self.buffers:
+            tags |= self.tags_for(named_buffers(model), "buffers", "buffer")
+        return tags
+
+    def start(self, target: Target) -> Iterable[Record]:
+        buffers = named_buffers(target.model) if self.buffers else {}
+        self.fit_to(target, [*named_parameters(target.model), *buffers])
+        return ()
+
+    def plan(self, step: Step) -> None:
+        self._weights = self.ask(step.weights)
+        self._buffers = (
+            self.ask(partial(step.weights, buffers=True)) if self.buffers else Reading({}, {})
+        )
+        self._updates = step.updates(self.view) if self.update_ratio else {}
+
+    def measure(self, step: Step) -> Iterator[Record]:
+        yield from self.records(self._weights, "parameters", "parameter")
+        yield from self.records(self._buffers, "buffers", "buffer")
+        head = self.tag("update_ratio")
+        for name, update in self._updates.items():
+            yield Scalar(f"{head}/{name}", update.ratio)
+        if any(update.sampled for update in self._updates.values()):
+            step.target.note(
+                "update_ratio of a large tensor is estimated from a fixed sample of its values."
+            )
