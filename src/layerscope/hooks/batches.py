@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -76,6 +77,8 @@ def _twin(source: Any) -> Any:
             state[name] = copy.deepcopy(value)
         elif isinstance(value, DataLoader | Dataset | Sampler):
             state[name] = _twin(value)
+        elif isinstance(value, list | deque) and _streams(source):
+            state[name] = copy.copy(value)  # a queue that reading empties
         elif isinstance(value, Iterator) and _streams(source):
             raise DoesNotFit(
                 f"{type(source).__name__} can be read only once, and reading it would take batches "

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -28,13 +28,22 @@ class Misuse(DoesNotFit):
 
 @dataclass(frozen=True)
 class Call:
-    """`forward(*args, **kwargs)`, where `key` is the main input's path in `(args, kwargs)`."""
+    """`forward(*args, **kwargs)`, where `key` is the main input's path in `(args, kwargs)`.
+
+    Attributes:
+        was_made: The user's step made this very call, so the dtypes are right as they are.
+        on_cpu: Tensors that the step left on the CPU, such as the lengths of packed sequences.
+        divisible: False for a model that runs on the whole batch only.
+    """
 
     forward: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     key: Path
     batch_axis: int = 0
+    was_made: bool = False
+    on_cpu: frozenset[Path] = frozenset()
+    divisible: bool = True
 
     @property
     def input(self) -> Tensor:
@@ -53,8 +62,10 @@ class Call:
 
     def part(self, start: int, stop: int) -> "Call":
         """The same call on some of the examples."""
-        count = self.count
-        return self.map(lambda _, tensor: examples_of(tensor, count, start, stop, self.batch_axis))
+        count, axis = self.count, self.batch_axis
+        if not self.divisible:
+            return self
+        return self.map(lambda _, tensor: _examples_of(tensor, count, start, stop, axis))
 
     def kept(self, limit: int) -> "Call":
         """The first examples, as CPU copies that share nothing with the batch."""
@@ -63,13 +74,12 @@ class Call:
     def moved_to(self, model: nn.Module) -> "Call":
         """Copies that the model may overwrite, on its device and in its precision."""
         device = devices_of(model)[0]
-        dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
-        # With weights of several precisions, the model sees to the casts itself.
-        dtype = dtypes.pop() if len(dtypes) == 1 else None
+        dtype = None if self.was_made else precision_of(model)
 
-        def move(_: Path, tensor: Tensor) -> Tensor:
+        def move(path: Path, tensor: Tensor) -> Tensor:
+            place = "cpu" if path in self.on_cpu else device
             wanted = dtype if tensor.is_floating_point() else None
-            return tensor.detach().to(device=device, dtype=wanted, copy=True)
+            return tensor.detach().to(device=place, dtype=wanted, copy=True)
 
         return self.map(move)
 
@@ -81,6 +91,11 @@ class Call:
         return self.forward(*self.args, **self.kwargs)
 
 
+def precision_of(model: nn.Module) -> torch.dtype | None:
+    """The dtype of the first floating-point weight."""
+    return next((w.dtype for w in model.parameters() if w.is_floating_point()), None)
+
+
 def check_input_options(input_key: object, input_fn: object) -> str | None:
     """Check both options, and return the key as a dotted path."""
     if input_fn is not None and not callable(input_fn):
@@ -90,7 +105,7 @@ def check_input_options(input_key: object, input_fn: object) -> str | None:
     return None if input_key is None else str(input_key)
 
 
-def examples_of(tensor: Tensor, count: int, start: int, stop: int, batch_axis: int = 0) -> Tensor:
+def _examples_of(tensor: Tensor, count: int, start: int, stop: int, batch_axis: int) -> Tensor:
     """Some of a tensor's `count` examples, or all of a tensor that has no axis of that size."""
     axes = (batch_axis, 0, 1) if tensor.ndim == 3 else (batch_axis, 0)  # 1: an RNN's state
     for axis in axes:
@@ -142,20 +157,21 @@ def call_for_example(example: Example, input_key: str | None = None) -> Call | N
             return None
     main = _main_input(named, input_key, strict=False)
     key = next(path for path, tensor in found.items() if tensor is main)
-    return Call(forward, example.args, dict(example.kwargs), key)
+    on_cpu = frozenset(path for path, t in found.items() if t.is_cpu and not main.is_cpu)
+    return Call(forward, example.args, dict(example.kwargs), key, was_made=True, on_cpu=on_cpu)
 
 
-def first_that_runs(calls: Iterable[Call], attempt: Callable[[Call], T]) -> T:
+def first_that_runs(calls: Sequence[Call], attempt: Callable[[Call], T]) -> T:
     """The result of `attempt` on the first call that the model accepts."""
     failures: list[tuple[Call, Exception]] = []
-    for call in calls:
+    for call in (*calls, *(replace(call, divisible=False) for call in calls)):
         try:
             return attempt(call)
         except (Misuse, MemoryError, torch.cuda.OutOfMemoryError):
             raise
         except Exception as error:
             failures.append((call, error))
-    tried, cause = failures[0]
+    tried, cause = failures[len(calls)]  # as the whole batch fails
     raise DoesNotFit(
         f"the model does not run on an input of shape {tuple(tried.input.shape)} "
         f"({describe(cause)}). Pass input_key= to name the input in a batch, or input_fn= to "

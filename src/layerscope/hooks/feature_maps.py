@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from layerscope.hooks import layouts
-from layerscope.hooks.calls import Call, Misuse
+from layerscope.hooks.calls import Call, Misuse, precision_of
 from layerscope.hooks.differentiable import differentiable, marked
 from layerscope.hooks.field_settings import FieldSettings
 from layerscope.hooks.handles import Hooks, takes_hooks
 from layerscope.hooks.layouts import Form, Grid
-from layerscope.hooks.names import named_modules
+from layerscope.hooks.names import named_modules, unwrap
 from layerscope.hooks.selection import some_names
 from layerscope.hooks.structure import Path, tensors_in
 
@@ -78,8 +78,7 @@ def with_marked_input(call: Call, model: nn.Module) -> tuple[Call, Tensor]:
     """The call with its main input made differentiable, and the leaf that it depends on."""
     dtype = None
     if call.input.dtype == torch.uint8:  # pixels that the model scales itself
-        weights = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
-        dtype = next(weights, torch.float32)
+        dtype = precision_of(model) or torch.float32
     (args, kwargs), leaf = marked((call.args, call.kwargs), call.key, dtype)
     return replace(call, args=args, kwargs=kwargs), leaf
 
@@ -100,6 +99,7 @@ class _Survey:
         self.named: dict[str, Site] = {}
         self.last: Site | None = None
         self.newest: object = None
+        self.other_sequences: set[Grid] = set()
         self.learned = False
         self.elements = 0
 
@@ -123,6 +123,7 @@ class _Survey:
         source = Site(wrt or "", 0, self.source[0], form)
         maps = [self._named(name) for name in self.settings.layers] or [self._last()]
         chunk = max(1, _CHUNK_ELEMENTS * self.count // max(self.elements, 1))
+        chunk = chunk if self.call.divisible else self.count
         source = source if wrt is None else self._with_patches(source)
         return Plan(self.call.kept(limit), source, tuple(map(self._with_patches, maps)), chunk)
 
@@ -150,7 +151,15 @@ class _Survey:
             if self.settings.wrt is None:
                 call, leaf = with_marked_input(call, self.model)
                 self.source = call.key, leaf
-            self._after("", self.model, (), call.run())
+            root = unwrap(self.model)
+            self._before(root, call.args, call.kwargs)
+            try:
+                self._after("", root, (), call.run())
+            except Exception:
+                # What follows the named layers never runs again, so it may lack its inputs.
+                layers = self.settings.layers
+                if not layers or not all(name in self.named for name in layers):
+                    raise
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
         tensor = next((tensor for _, tensor in tensors_in((args, kwargs))), None)
@@ -193,6 +202,8 @@ class _Survey:
         self.elements += sum(tensor.numel() for _, tensor in found)
         declared = layouts.declared(module, found[0][1], self.count)
         if declared is not None:
+            if isinstance(module, nn.Embedding) and self._starts_other_sequence(declared.grid):
+                self.other_sequences.add(declared.grid)
             self.known.append(declared)
             # Such a layer's further outputs are states or attention weights.
             self.judged.update((_identity(tensor), None) for _, tensor in found[1:])
@@ -228,9 +239,16 @@ class _Survey:
         site = Site(name, turn, path, form)
         # A parent that hands on the newest map lends it a shorter name; an older map is no news.
         same_call = self.last is not None and (self.last.name, self.last.turn) == (name, turn)
-        if (is_new and not same_call) or key == self.newest:
+        is_latest = is_new and not same_call and form.grid not in self.other_sequences
+        if is_latest or key == self.newest:
             self.last, self.newest = site, key
         return site
+
+    def _starts_other_sequence(self, grid: Grid) -> bool:
+        """Whether an embedding with this grid feeds a decoder, whose tokens are not the input's."""
+        tensors = tensors_in((self.trial.args, self.trial.kwargs))
+        given = any(t.shape[1:] == grid and not t.is_floating_point() for _, t in tensors)
+        return given and self.last is not None and all(form.grid != grid for form in self.known)
 
     def _provisional_source(self) -> Form:
         if self.settings.input_layout:

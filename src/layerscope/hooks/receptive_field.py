@@ -31,6 +31,7 @@ class ReceptiveField:
         map: The mean absolute gradient at each position, with the input's spatial shape.
         layer: The layer whose unit was differentiated; empty for the model's output.
         wrt: The layer whose output stood for the input, if any.
+        position: The unit's index, if it is not the central one.
         examples: The number of examples in the mean.
         problem: Why there is no field, if so. The map and every measure are zero then.
     """
@@ -38,6 +39,7 @@ class ReceptiveField:
     map: NDArray[np.float64]
     layer: str = ""
     wrt: str | None = None
+    position: tuple[int, ...] | None = None
     examples: int = 0
     variant: str = "absolute"
     problem: str | None = None
@@ -59,8 +61,9 @@ class ReceptiveField:
     @property
     def title(self) -> str:
         """What was differentiated, by what."""
-        layer = self.layer or "output"
-        return layer if self.wrt is None else f"{layer} with respect to {self.wrt}"
+        unit = "" if self.position is None else f" at {list(self.position)}"
+        source = "" if self.wrt is None else f" with respect to {self.wrt}"
+        return f"Receptive field of {self.layer or 'the output'}{unit}{source}"
 
     def picture(
         self, *, colormap: str = "inferno", log_scale: bool = False, title: str | None = None
@@ -170,7 +173,7 @@ def effective_receptive_field(  # type: ignore[misc]
     fields = measure_fields(model, make_plans(model, ways, settings, limit), settings)
     for field in fields:
         if field.problem:
-            errors.warn(f"there is no receptive field for {field.title}, since {field.problem}.")
+            errors.warn(f"{field.title}: not measured, since {field.problem}.")
     if layer is None or isinstance(layer, str):
         return fields[0]
     return {field.layer: field for field in fields}
@@ -214,6 +217,14 @@ def measure_fields(
         if settings.variant == "replknet":
             mean = np.log1p(mean) / np.log(10)
         fields.append(
-            ReceptiveField(mean, site.name, settings.wrt, examples, settings.variant, problem)
+            ReceptiveField(
+                mean,
+                site.name,
+                settings.wrt,
+                settings.position,
+                examples,
+                settings.variant,
+                problem,
+            )
         )
     return fields

@@ -87,8 +87,16 @@ def _window(field: NDArray[np.float64]) -> tuple[NDArray[np.float64], list[range
 
 
 def _floor(shares: NDArray[np.float64]) -> float:
-    decades = math.ceil(-math.log10(shares[shares > 0].min()))
+    decades = math.ceil(-math.log10(np.quantile(shares[shares > 0], 0.01)))
     return 10.0 ** -min(max(decades, 1), _MOST_DECADES)
+
+
+def _ceiling(shares: NDArray[np.float64]) -> float:
+    """The top of a linear colour scale: below the peak if a few spikes would darken the rest."""
+    descending = np.sort(shares, axis=None)[::-1]
+    spikes = np.count_nonzero(shares) // 500
+    holds_little = descending[:spikes].sum() < 0.05 * descending.sum()
+    return float(descending[spikes]) if holds_little and descending[spikes] < 0.7 else 1.0
 
 
 def _curve(
@@ -111,7 +119,7 @@ def _curve(
     axes.set(xlabel="offset from the centre", ylim=(low, 1.05 if floor is None else 1.5))
     axes.set_ylabel(label, fontsize=9)
     axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True))
-    axes.margins(x=0)
+    axes.margins(x=0.01)
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -127,7 +135,8 @@ def _heat_maps(
     from matplotlib.ticker import MaxNLocator
 
     names = AXIS_NAMES[-shares.ndim :]
-    norm = Normalize(0.0, 1.0) if floor is None else LogNorm(floor, 1.0)
+    top = _ceiling(shares) if floor is None else 1.0
+    norm = Normalize(0.0, top) if floor is None else LogNorm(floor, top)
     planes = [(0, 1)] if shares.ndim == 2 else [(1, 2), (0, 2), (0, 1)]
     panels = figure.subplots(1, len(planes), squeeze=False)[0]
     for axes, (rows, columns) in zip(panels, planes, strict=True):
@@ -153,7 +162,8 @@ def _heat_maps(
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(nbins=6, steps=[1, 2, 5, 10], integer=True))
     # Inset axes keep the bar exactly as tall as the map beside it.
-    bar = figure.colorbar(image, cax=panels[-1].inset_axes((1.04, 0.0, 0.05, 1.0)))
+    place = panels[-1].inset_axes((1.04, 0.0, 0.05, 1.0))
+    bar = figure.colorbar(image, cax=place, extend="max" if top < 1 else "neither")
     bar.set_label(label, fontsize=9)
     bar.ax.tick_params(labelsize=8)
     figure.set_layout_engine("compressed")

@@ -70,45 +70,43 @@ class FixedExamplesProbe(Probe):
         return ()
 
     def see_example(self, target: Target, example: Example) -> Iterable[Record]:
-        records = list(self._keep(target, self._batches(target, example)))
+        self._keep(target, example)
         self._ran_after = target.steps_done
-        if target.steps_done == 0:
-            self._initial_step = target.step
-            records += self._observe(target, initial=True)
-        return records
+        return self._observe(target, 0) if target.steps_done == 0 else ()
 
     def measure(self, step: "Step") -> Iterable[Record]:
-        # The first step is always sampled, and its place on the x-axis holds the initial values.
-        if self.every_n_steps is None or step.target.step == self._initial_step:
-            return ()
-        return self._observe_if_changed(step.target)
+        # The first step is always sampled, but its place on the x-axis holds the initial values.
+        done = step.target.steps_done
+        return self._observe_if_changed(step.target, done + 1) if done else ()
 
     def end_epoch(self, target: Target) -> Iterable[Record]:
         period = self.every_n_epochs or (None if self.every_n_steps else 1)
-        return self._observe_if_changed(target) if period and target.epoch % period == 0 else ()
+        if period is None or target.epoch % period:
+            return ()
+        return self._observe_if_changed(target, target.steps_done)
 
     def finish(self, target: Target) -> Iterable[Record]:
-        return self._observe_if_changed(target)
+        return self._observe_if_changed(target, target.steps_done)
 
     def release(self) -> None:
         self._ran_after: int | None = None
-        self._initial_step: int | None = None
 
-    def _keep(self, target: Target, batches: Iterator[tuple[Any, list[Call]]]) -> Iterable[Record]:
-        """Copy the examples from batches, each given with the ways to call the model on it."""
+    def _keep(self, target: Target, example: Example) -> None:
+        """Copy the examples from `_batches`."""
         raise NotImplementedError
 
-    def _observe(self, target: Target, initial: bool) -> Iterable[Record]:
-        """Run the model on the kept examples."""
+    def _observe(self, target: Target, updates: int) -> Iterable[Record]:
+        """Run the model, which has had this many optimizer steps, on the kept examples."""
         raise NotImplementedError
 
-    def _observe_if_changed(self, target: Target) -> Iterable[Record]:
-        if self._ran_after in (None, target.steps_done):
+    def _observe_if_changed(self, target: Target, updates: int) -> Iterable[Record]:
+        if self._ran_after in (None, updates):
             return ()
-        self._ran_after = target.steps_done
-        return self._observe(target, initial=False)
+        self._ran_after = updates
+        return self._observe(target, updates)
 
     def _batches(self, target: Target, example: Example) -> Iterator[tuple[Any, list[Call]]]:
+        """Each batch, if it is known, with the ways to call the model on it."""
         forward = target.model if example.forward is None else example.forward
         if self.data is not None:
             batches: Iterable[Any] = batches_of(self.data)

@@ -1,12 +1,12 @@
 """`EffectiveReceptiveField`: which part of the input a layer looks at, as training goes on."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from layerscope import options
 from layerscope.context.target import Target
-from layerscope.hooks.calls import Call
+from layerscope.hooks.example import Example
 from layerscope.hooks.feature_maps import Plan
 from layerscope.hooks.field_settings import FieldSettings
 from layerscope.hooks.receptive_field import ReceptiveField, make_plans, measure_fields
@@ -71,21 +71,22 @@ class EffectiveReceptiveField(FixedExamplesProbe):
         super().release()
         self._plans: list[Plan] = []
 
-    def _keep(self, target: Target, batches: Iterator[tuple[Any, list[Call]]]) -> Iterable[Record]:
-        ways = (calls for _, calls in batches)
+    def _keep(self, target: Target, example: Example) -> None:
+        ways = (calls for _, calls in self._batches(target, example))
         self._plans = make_plans(target.model, ways, self._settings, self.max_examples)
-        return ()
 
-    def _observe(self, target: Target, initial: bool) -> Iterable[Record]:
+    def _observe(self, target: Target, updates: int) -> Iterable[Record]:
         records: list[Record] = []
         for field in measure_fields(target.model, self._plans, self._settings):
-            moment = "before training" if initial else f"after {target.steps_done:,} steps"
+            moment = (
+                f"after {updates:,} step{'s' * (updates > 1)}" if updates else "before training"
+            )
             title = f"{field.title}, {moment}"
             pixels = field.picture(colormap=self.colormap, log_scale=self.log_scale, title=title)
-            tag = self._tag("initial" if initial else "trained", field)
+            tag = self._tag("trained" if updates else "initial", field)
             records.append(Image(tag, pixels, f"{title}, over {field.examples} examples"))
             if field.problem:
-                self.tell(target, f"no field to measure for {field.title}, since {field.problem}.")
+                self.tell(target, f"{field.title}: not measured, since {field.problem}.")
             else:
                 records += (Scalar(self._tag(k, field), v) for k, v in _measures(field).items())
         return records

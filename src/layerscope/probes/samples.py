@@ -16,11 +16,12 @@ from layerscope.errors import DoesNotFit
 from layerscope.hooks import sample_kinds
 from layerscope.hooks.batches import fixed_randomness
 from layerscope.hooks.calls import Call, first_that_runs
+from layerscope.hooks.contained import contained
+from layerscope.hooks.example import Example
 from layerscope.hooks.feature_maps import layers_named
 from layerscope.hooks.handles import Hooks
 from layerscope.hooks.names import join
 from layerscope.hooks.sample_kinds import Seen
-from layerscope.hooks.sandbox import undisturbed
 from layerscope.hooks.selection import some_names
 from layerscope.hooks.structure import dotted, tensors_in
 from layerscope.pictures import samples as drawing
@@ -83,21 +84,25 @@ class Samples(FixedExamplesProbe):
     def release(self) -> None:
         super().release()
         self._call: Call | None = None
+        self._unwritten: list[Record] = []
         self._seen: list[Seen] = []
         self._guesses: dict[str, str] = {}
 
-    def _keep(self, target: Target, batches: Iterator[tuple[Any, list[Call]]]) -> Iterable[Record]:
+    def _keep(self, target: Target, example: Example) -> None:
+        with fixed_randomness(target.model):
+            batch, calls = next(self._batches(target, example), (None, []))
+        if not calls:
+            raise DoesNotFit("the data holds no batch.")
+        layers_named(target.model, "layer", self._layers)
+        batch = calls[0].named_inputs() if batch is None else batch
+        inputs = self._inputs(target, batch, calls[0].count)
+
         def attempt(call: Call) -> list[Record]:
             self._call = call.kept(self.max_examples)
             return self._outputs(target)
 
-        with fixed_randomness(target.model):
-            batch, calls = next(batches, (None, []))
-        if not calls:
-            raise DoesNotFit("the data holds no batch.")
-        layers_named(target.model, "layer", self._layers)
-        inputs = self._inputs(target, calls[0].named_inputs() if batch is None else batch, calls[0])
-        outputs = first_that_runs(calls, attempt)
+        # A replay with gaps feeds later layers with the first step's values, so its output is stale.
+        outputs = [] if example.has_gaps else first_that_runs(calls, attempt)
         keys = some_names([*self._guesses])
         if not inputs and not outputs:
             raise DoesNotFit(
@@ -107,27 +112,32 @@ class Samples(FixedExamplesProbe):
         for glob in self._overrides:
             if not any(_matches(name, glob) for name in self._guesses):
                 self.tell(target, f"kinds has the key {glob!r}, which matches nothing. {keys}")
-        # A resumed run may start from another batch, so it shows its inputs again.
-        return inputs + outputs if target.steps_done == 0 else inputs
+        if not outputs:  # a classifier need not run again
+            self._call = None
+        if target.steps_done == 0:
+            self._unwritten = inputs + outputs
+        elif self.data is None:  # a resumed run starts from another batch
+            self._unwritten = inputs
 
-    def _observe(self, target: Target, initial: bool) -> Iterable[Record]:
-        return () if initial else self._outputs(target)  # `_keep` has made the first pass
+    def _observe(self, target: Target, updates: int) -> Iterable[Record]:
+        records, self._unwritten = self._unwritten, []
+        return records + self._outputs(target) if updates else records
 
-    def _inputs(self, target: Target, batch: Any, call: Call) -> list[Record]:
+    def _inputs(self, target: Target, batch: Any, count: int) -> list[Record]:
         records = []
-        for key, whole in _entries(batch, call.count):
-            tensor = whole[: self.max_examples].detach()
+        for key, tensor in self._entries(batch, count):
             name = f"input/{key or 0}"
             self._guesses[name] = sample_kinds.guess_input(key, tensor, self.sample_rate)
             records += self._show(target, name, tensor)
         return records
 
     def _outputs(self, target: Target) -> list[Record]:
-        assert self._call is not None
+        if self._call is None:
+            return []
         count, shown = self._call.count, {}
 
         def show(layer: str, _module: nn.Module | None, _args: Any, output: Any) -> None:
-            for key, tensor in _entries(output, count):
+            for key, tensor in self._entries(output, count):
                 name = f"output/{join(layer, key) if key else layer or 0}"
                 if name not in self._guesses:  # so that a picture keeps its meaning over the run
                     self._guesses[name] = (
@@ -141,7 +151,7 @@ class Samples(FixedExamplesProbe):
 
         ran: set[str] = set()
         with ExitStack() as stack:
-            stack.enter_context(undisturbed(target.model))
+            stack.enter_context(contained(target.model))
             stack.enter_context(fixed_randomness(target.model))
             hooks = stack.enter_context(Hooks())
             for layer, module in layers_named(target.model, "layer", self._layers).items():
@@ -191,13 +201,12 @@ class Samples(FixedExamplesProbe):
             pixels = drawing.draw_images(values, span, self.max_size)
         return Image(tag, pixels, f"{tuple(tensor.shape[1:])}: {_CAPTIONS[kind].format(*span)}")
 
-
-def _entries(value: Any, count: int) -> Iterator[tuple[str, Tensor]]:
-    """The dense tensors that hold one entry for each example, under their dotted keys."""
-    for path, tensor in tensors_in(value):
-        dense = tensor.layout == torch.strided and not tensor.is_nested
-        if dense and tensor.numel() and tensor.shape[:1] == (count,):
-            yield dotted(path), tensor
+    def _entries(self, value: Any, count: int) -> Iterator[tuple[str, Tensor]]:
+        """The first examples of each dense tensor that holds `count`, under its dotted key."""
+        for path, tensor in tensors_in(value):
+            dense = tensor.layout == torch.strided and not tensor.is_nested
+            if dense and tensor.numel() and tensor.shape[:1] == (count,):
+                yield dotted(path), tensor[: self.max_examples].detach()
 
 
 def _matches(name: str, glob: str) -> bool:
