@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from layerscope.graph.builder import Shape, dtype_name
-from layerscope.graph.recorder import Call, Recorder
+from layerscope.graph.recorder import Recorder
+from layerscope.graph.scopes import Call
 from layerscope.hooks.names import join
 
 

@@ -1,10 +1,11 @@
-"""Reading one call of a torch function: its name, its settings and what it writes to."""
+"""Reading one call: its name, its inputs and settings, and what it writes to."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from layerscope.graph.builder import dtype_name, shortened
 from layerscope.hooks.structure import tensors_in
@@ -22,8 +23,27 @@ def op_name(function: Any) -> str:
     name = getattr(function, "__name__", None) or getattr(function, "name", None)
     if name in ("__get__", "__set__"):
         name = getattr(function.__self__, "__name__", name)
-    name = str(name or type(function).__name__).removesuffix(".default")
+    name = str(name or type(function).__name__).partition(".")[0]
     return name[2:-2] if name.startswith("__") and name.endswith("__") else name
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    """The names of a function's or a module's positional parameters, as far as they are known."""
+    try:
+        called = function.forward if isinstance(function, nn.Module) else function
+        parameters = inspect.signature(called).parameters.values()
+    except (AttributeError, TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def named_inputs(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments under the names that the signature gives them."""
+    declared = positional_names(function)
+    spare = (f"input_{i}" if i else "input" for i in range(len(declared), len(args)))
+    return {**dict(zip([*declared, *spare], args, strict=False)), **kwargs}
 
 
 def declared_writes(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -3,41 +3,42 @@
 from collections.abc import Collection, Mapping
 
 from layerscope.graph.builder import Builder
-from layerscope.graph.recorder import Call
-from layerscope.graph.tree import depth_of, facts_of, is_within
+from layerscope.graph.scopes import Call
+from layerscope.graph.tree import depth_of, facts_of, is_within, lineage
 from layerscope.records import Graph, Layer
+
+_WEIGHTS = ("parameter", "buffer")
+Stacks = Mapping[str, tuple[Call, ...]]
 
 
 def collapse(
     graph: Graph,
-    stacks: Mapping[str, tuple[Call, ...]],
+    stacks: Stacks,
     depth: int,
-    backward_scope: str,
-    backward_nodes: Collection[str],
+    backward_scope: str = "",
+    backward_nodes: Collection[str] = (),
 ) -> Graph:
     """Merge the operations of each module that is `depth` names deep, or that has no submodules.
 
     Calls are merged and not modules, so that a module used twice makes no cycle.
     """
     layers = {layer.name: layer for layer in graph.layers}
-    units = {
-        node: call
-        for node, stack in stacks.items()
-        if (call := next((c for c in stack if _is_unit(c, depth, layers)), None)) is not None
-    }
+    units: dict[str, Call] = {}
+    for name, stack in stacks.items():
+        if found := [call for call in stack if call.is_leaf or depth_of(call.scope) >= depth]:
+            units[name] = found[0]
     read_outside = {source for source, consumer in graph.edges if consumer not in units}
     builder = Builder()
     renamed: dict[str, str] = {}
     merged: dict[tuple[Call, bool], str] = {}
     for node in graph.nodes:
-        if node.name in units:
-            key = (units[node.name], node.name in backward_nodes)
+        if (call := units.get(node.name)) is not None:
+            key = (call, node.name in backward_nodes)
             if key not in merged:
-                call, is_backward = key
-                inside = backward_scope if is_backward else None
-                merged[key] = _add_call(builder, call, layers[call.scope], inside)
+                inside = backward_scope if node.name in backward_nodes else None
+                merged[key] = _add_call(builder, call, layers.get(call.scope), inside)
             renamed[node.name] = merged[key]
-        elif node.op not in ("parameter", "buffer") or node.name in read_outside:
+        elif node.op not in _WEIGHTS or node.name in read_outside:
             renamed[node.name] = builder.add(
                 node.op,
                 name=node.name,
@@ -49,26 +50,39 @@ def collapse(
     for source, consumer in graph.edges:
         if source in renamed and consumer in renamed:
             builder.connect(renamed[source], renamed[consumer])
-    shown = {name for call in units.values() for name in _lineage(call.scope)}
+    shown = {name for call, _ in merged for name in lineage(call.scope)}
     return builder.graph(
         layer for layer in graph.layers if is_within(layer.name, depth) or layer.name in shown
     )
 
 
-def _is_unit(call: Call, depth: int, layers: Mapping[str, Layer]) -> bool:
-    return call.scope in layers and (call.is_leaf or depth_of(call.scope) >= depth)
+def stacks_by_scope(graph: Graph) -> Stacks:
+    """Calls for a graph that was not run: each unbroken run of a module's nodes counts as one."""
+    parents = {layer.name.rpartition(".")[0] for layer in graph.layers}
+    latest: dict[str, Call] = {}
+    stack: tuple[Call, ...] = ()
+    stacks = {}
+    for node in graph.nodes:
+        if node.op in _WEIGHTS:
+            continue
+        for name in lineage(node.scope):
+            if latest.get(name) not in stack:
+                number = latest[name].number + 1 if name in latest else 1
+                latest[name] = Call(name, number, is_leaf=name not in parents)
+            latest[name].shapes, latest[name].dtypes = node.shapes, node.dtypes
+        stacks[node.name] = stack = tuple(latest[name] for name in lineage(node.scope))
+    return stacks
 
 
-def _add_call(builder: Builder, call: Call, layer: Layer, backward_scope: str | None) -> str:
-    facts = facts_of(layer) | ({"call": str(call.number)} if call.number > 1 else {})
+def _add_call(builder: Builder, call: Call, layer: Layer | None, backward_scope: str | None) -> str:
+    """`layer` is None for a loss that is not part of the model."""
+    kind = "Loss" if layer is None else layer.kind
+    facts = {} if layer is None else facts_of(layer)
+    if call.number > 1:
+        facts["call"] = str(call.number)
     if backward_scope is not None:
         scope = f"{backward_scope}.{call.scope}".rstrip(".")
-        return builder.add(f"{layer.kind}Backward", scope=scope, attributes=facts)
+        return builder.add(f"{kind}Backward", scope=scope, attributes=facts)
     return builder.add(
-        layer.kind, scope=call.scope, shapes=call.shapes, dtypes=call.dtypes, attributes=facts
+        kind, scope=call.scope, shapes=call.shapes, dtypes=call.dtypes, attributes=facts
     )
-
-
-def _lineage(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[: end + 1]) for end in range(len(parts))]

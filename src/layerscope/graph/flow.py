@@ -78,7 +78,7 @@ class Flow:
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
-    """The memory behind a dense tensor; sparse, nested and vmapped ones have none to compare."""
+    """The memory behind a dense tensor; sparse, nested and wrapped ones have none to compare."""
     if tensor.layout != strided or tensor.is_nested:
         return None
     try:
@@ -103,7 +103,7 @@ def _region(tensor: Tensor) -> _Region:
 
 def _overlap(first: _Region | None, second: _Region) -> bool:
     """Whether two views share a byte. In doubt they do, since a spare edge beats a lost one."""
-    if first is None or first == second:
+    if first is None:
         return True
     # NumPy solves this from the addresses alone; these arrays are never read.
     line = as_strided(np.zeros(1, np.uint8), (max(first.offset, second.offset) + 1,), (1,))

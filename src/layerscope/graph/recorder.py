@@ -1,154 +1,117 @@
 """`Recorder`: turns the torch functions that a model calls into nodes and edges."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from layerscope.graph import calls
-from layerscope.graph.builder import Builder, Shape, dtype_name, shape_of
+from layerscope.graph.builder import Builder, dtype_name, shape_of
 from layerscope.graph.flow import Flow, base_among
 from layerscope.graph.guard import WriteGuard
-from layerscope.graph.tree import kind_of
+from layerscope.graph.interception import intercepted
+from layerscope.graph.scopes import Call, Scopes
 from layerscope.hooks import names
-from layerscope.hooks.handles import Hooks, takes_hooks
-from layerscope.hooks.structure import Path, dotted, tensors_in
+from layerscope.hooks.handles import Hooks
+from layerscope.hooks.structure import dotted, tensors_in
 
-# These hand a tensor's values to Python, as a data-dependent branch does.
-_READS = frozenset({"item", "bool", "int", "float", "index", "tolist", "numpy", "array", "equal"})
+_EXPORTS = frozenset({"numpy", "array", "tolist"})
+_IMPORTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+# These return no tensor but hand its values to Python, as a data-dependent branch does.
+_READS = _EXPORTS | {"item", "bool", "int", "float", "index", "equal", "allclose"}
 
 
 class Interrupt(BaseException):
     """Ends a trace. It is no `Exception`, so that a model's own `except` cannot swallow it."""
 
 
-class TooManyOperations(Interrupt):
-    """The trace has passed its limit."""
-
-
-class NeedsGradients(Interrupt):
-    """The model differentiates inside its own forward pass."""
-
-
-@dataclass(eq=False)
-class Call:
-    """One run of a module: the `number`-th, counted from 1."""
-
-    scope: str
-    number: int
-    is_leaf: bool
-    shapes: tuple[Shape, ...] = ()
-    dtypes: tuple[str, ...] = ()
-
-
-class Recorder(TorchFunctionMode):
+class Recorder:
     """Records operations while `recording`. It holds names and shapes, and no activation.
 
     Attributes:
         stacks: For each operation's node, the module calls that it ran inside, outermost first.
-        first_calls: Each module's first call.
         listeners: Called with the current calls and the tensors that have just been computed.
+        passed_limit: Whether the trace was interrupted for running too many operations.
+        needs_gradients: Whether it was interrupted because the model differentiates by itself.
     """
 
     def __init__(self, model: nn.Module, max_operations: int, *, can_differentiate: bool) -> None:
-        super().__init__()
         self.builder = Builder()
+        self.scopes = Scopes(self._see_outermost_call, self._see_return)
         self.stacks: dict[str, tuple[Call, ...]] = {}
-        self.first_calls: dict[str, Call] = {}
         self.listeners: list[Callable[[tuple[Call, ...], list[Tensor]], None]] = []
+        self.passed_limit = False
+        self.needs_gradients = False
         self._model = model
-        self._modules = names.named_modules(model)
         self._max_operations = max_operations
         self._can_differentiate = can_differentiate
         self._flow = Flow()
         self._guard = WriteGuard()
-        self._stack: list[Call] = []
-        self._counts: dict[str, int] = {}
-        self._known: dict[int, tuple[str, str, Tensor]] = {}
-        self._thread = threading.get_ident()
+        self._named: dict[int, tuple[str, str, Tensor]] = {}  # id -> op, name, the tensor itself
         self._paused = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        for name, tensor in names.named_buffers(self._model).items():
-            self._known[id(tensor)] = ("buffer", name, tensor)
-        for name, tensor in names.named_parameters(self._model).items():
-            self._known[id(tensor)] = ("parameter", name, tensor)
+        modules = names.named_modules(self._model)
+        self._name("parameter", names.named_parameters(self._model))
+        self._name("buffer", names.named_buffers(self._model))
         with ExitStack() as stack:
-            hooks = stack.enter_context(Hooks())
-            for name, module in self._modules.items():
-                if takes_hooks(module):
-                    hooks.before(module, partial(self._enter, name))
-                    hooks.after(module, partial(self._leave, name), always=True)
+            stack.callback(self._named.clear)
+            stack.callback(self.listeners.clear)
             stack.callback(self._guard.restore)
-            stack.enter_context(self)
+            self.scopes.follow(modules, stack.enter_context(Hooks()))
+            stack.enter_context(intercepted(self._intercept))
             yield
 
     def expect(self, inputs: Mapping[str, Any]) -> None:
         """Name the tensors in `inputs`, for the case that an operation uses them."""
-        for path, tensor in tensors_in(inputs):
-            self._known.setdefault(id(tensor), ("input", dotted(path), tensor))
+        found = {dotted(path): tensor for path, tensor in tensors_in(inputs)}
+        self._name("input", {k: t for k, t in found.items() if self._flow.producer(t) is None})
 
     def add_inputs(self, inputs: Mapping[str, Any]) -> None:
         self.expect(inputs)
         with self._pause():
-            self._sources([tensor for _, tensor in tensors_in(inputs)])
+            self._sources(_tensors(inputs))
 
     def add_outputs(self, name: str, value: Any) -> list[tuple[str, Tensor]]:
         """Add an output node for each tensor in `value`; returns their names and tensors."""
+        added = []
         with self._pause():
-            found = list(tensors_in(value, (name,)))
-            self._announce([tensor for _, tensor in found])
-            return [(self._output(path, tensor), tensor) for path, tensor in found]
+            for path, tensor in tensors_in(value, (name,)):
+                sources = self._sources([tensor])
+                node = self.builder.add("output", sources, name=dotted(path), **_types([tensor]))
+                added.append((node, tensor))
+        return added
 
-    @contextmanager
-    def inside(self, scope: str) -> Iterator[None]:
-        """Put operations under `scope`, as if a module of that name ran them."""
-        self._push(scope, is_leaf=False)
-        try:
-            yield
-        finally:
-            self._stack.pop()
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def _intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._paused:
-            return func(*args, **kwargs)
-        if func in (Tensor.backward, torch.autograd.backward):
+            return function(*args, **kwargs)
+        if function is Tensor.backward or function is torch.autograd.backward:
             raise RuntimeError("the model calls backward(), which would change its gradients")
-        if func is torch.autograd.grad and not self._can_differentiate:
-            raise NeedsGradients
+        if function is torch.autograd.grad and not self._can_differentiate:
+            self.needs_gradients = True
+            raise Interrupt
         with self._pause():
-            return self._run(func, args, kwargs)
+            return self._run(function, args, kwargs)
 
-    def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
-        declared = calls.declared_writes(func, args, kwargs)
-        self._guard.before(func, args, declared)
-        counts = [calls.write_count(tensor) for tensor in inputs]
-        result = func(*args, **kwargs)
+    def _run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        inputs = _tensors((args, kwargs))
+        written = _tensors(calls.declared_writes(function, args, kwargs))
+        self._guard.before(function, args, written)
+        counts = [(tensor, calls.write_count(tensor)) for tensor in inputs]
+        result = function(*args, **kwargs)
 
-        op = calls.op_name(func)
-        written = declared or [
-            tensor
-            for tensor, n in zip(inputs, counts, strict=True)
-            if calls.write_count(tensor) != n
-        ]
+        op = calls.op_name(function)
+        written = written or [t for t, count in counts if calls.write_count(t) != count]
         if "dropout" in op and not written and inputs and result is inputs[0]:
             # In eval mode dropout returns its very input. A view lets it keep its place in the
             # graph without seeming to feed that input's other readers.
             result = result.view_as(result)
         given = {id(tensor) for tensor in inputs}
-        made = [tensor for _, tensor in tensors_in(result) if id(tensor) not in given]
-        if made or written or (op in _READS and inputs):
+        made = [tensor for tensor in _tensors(result) if id(tensor) not in given]
+        if made or written or (op in _READS and inputs and not isinstance(result, Tensor)):
             self._record(op, inputs, made, written, calls.settings_of(args, kwargs))
         return result
 
@@ -161,7 +124,8 @@ class Recorder(TorchFunctionMode):
         settings: dict[str, str],
     ) -> None:
         if len(self.stacks) >= self._max_operations:
-            raise TooManyOperations
+            self.passed_limit = True
+            raise Interrupt
         bases = [base_among(tensor, inputs) for tensor in made]
         only_views = bool(made) and not written and all(base is not None for base in bases)
         node = self._add(op, self._sources(inputs, read=not only_views), made or written, settings)
@@ -178,19 +142,19 @@ class Recorder(TorchFunctionMode):
         self._announce(made + written)
 
     def _add(
-        self, op: str, sources: list[str], outputs: list[Tensor], settings: dict[str, str]
+        self, op: str, sources: list[str], outputs: list[Tensor], facts: dict[str, str]
     ) -> str:
-        if self._stack and self._stack[-1].number > 1:
-            settings = {**settings, "call": str(self._stack[-1].number)}
-        node = self.builder.add(
-            op, sources, scope=self._scope, attributes=settings, **_described(outputs)
-        )
-        self.stacks[node] = tuple(self._stack)
+        call = self.scopes.current
+        if call.number > 1:
+            facts = {**facts, "call": str(call.number)}
+        if op == "constant" or op in _IMPORTS:
+            # What happens in NumPy cannot be seen, so assume that what left comes back.
+            sources, call.exports = sources + call.exports, []
+        node = self.builder.add(op, sources, scope=call.scope, attributes=facts, **_types(outputs))
+        self.stacks[node] = self.scopes.stack
+        if op in _EXPORTS:
+            call.exports.append(node)
         return node
-
-    def _output(self, path: Path, tensor: Tensor) -> str:
-        sources = self._sources([tensor])
-        return self.builder.add("output", sources, name=dotted(path), **_described([tensor]))
 
     def _sources(self, tensors: list[Tensor], *, read: bool = True) -> list[str]:
         sources = []
@@ -202,63 +166,34 @@ class Recorder(TorchFunctionMode):
 
     def _introduce(self, tensor: Tensor) -> str:
         """Add the node of a tensor that no recorded operation made."""
-        if id(tensor) in self._known:
-            op, name, _ = self._known[id(tensor)]
+        if id(tensor) in self._named:
+            op, name, _ = self._named[id(tensor)]
             scope = "" if op == "input" else name.rpartition(".")[0]
-            frozen = op == "parameter" and not tensor.requires_grad
-            facts = {"frozen": "True"} if frozen else {}
+            facts = {"frozen": "True"} if op == "parameter" and not tensor.requires_grad else {}
             node = self.builder.add(
-                op, name=name, scope=scope, attributes=facts, **_described([tensor])
+                op, name=name, scope=scope, attributes=facts, **_types([tensor])
             )
         else:
             node = self._add("constant", [], [tensor], {})
         self._flow.existed(tensor, node)
         return node
 
-    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._paused or threading.get_ident() != self._thread:
-            return
+    def _name(self, op: str, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self._named.setdefault(id(tensor), (op, name, tensor))
+
+    def _see_outermost_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.expect(calls.named_inputs(module, args, kwargs))
+
+    def _see_return(self, output: Any) -> None:
         with self._pause():
-            if not self._stack:  # called from outside the model, so what is new here is an input
-                for _, tensor in tensors_in((args, kwargs)):
-                    if self._flow.producer(tensor) is None:
-                        self.expect({"input": tensor})
-            self._push(name, is_leaf=next(module.children(), None) is None)
-
-    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if self._paused or threading.get_ident() != self._thread or self._scope != name:
-            return
-        if not self._stack:  # an earlier hook of the user's raised before `_enter` ran
-            return
-        with self._pause():
-            outputs = [tensor for _, tensor in tensors_in(output)]
-            self._bridge(module, [tensor for _, tensor in tensors_in(args)], outputs)
-            self._announce(outputs)
-            call = self._stack.pop()
-            call.shapes, call.dtypes = _described(outputs).values()
-
-    def _bridge(self, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """Stand in for code that torch cannot see, such as NumPy or a compiled extension."""
-        given = {id(tensor) for tensor in inputs} | self._known.keys()
-        unseen = [t for t in outputs if id(t) not in given and self._flow.producer(t) is None]
-        if unseen:
-            facts = {"module": kind_of(module)}
-            node = self._add("opaque", self._sources(inputs), unseen, facts)
-            for tensor in unseen:
-                self._flow.made(tensor, node)
-
-    def _push(self, scope: str, *, is_leaf: bool) -> None:
-        self._counts[scope] = self._counts.get(scope, 0) + 1
-        self._stack.append(Call(scope, self._counts[scope], is_leaf))
-        self.first_calls.setdefault(scope, self._stack[-1])
+            tensors, call = _tensors(output), self.scopes.current
+            call.shapes, call.dtypes = _types(tensors).values()
+            self._announce(tensors)
 
     def _announce(self, tensors: list[Tensor]) -> None:
         for listener in self.listeners:
-            listener(tuple(self._stack), tensors)
-
-    @property
-    def _scope(self) -> str:
-        return self._stack[-1].scope if self._stack else ""
+            listener(self.scopes.stack, tensors)
 
     @contextmanager
     def _pause(self) -> Iterator[None]:
@@ -270,7 +205,13 @@ class Recorder(TorchFunctionMode):
             self._paused = before
 
 
-def _described(tensors: list[Tensor]) -> dict[str, Any]:
+def _tensors(value: Any) -> list[Tensor]:
+    """The tensors in `value`, without the wrappers that `vmap` and `grad` put around them."""
+    unwrap = getattr(torch.func, "debug_unwrap", lambda tensor: tensor)  # from torch 2.7
+    return [unwrap(tensor) for _, tensor in tensors_in(value)]
+
+
+def _types(tensors: list[Tensor]) -> dict[str, Any]:
     return {
         "shapes": tuple(shape_of(tensor) for tensor in tensors),
         "dtypes": tuple(dtype_name(tensor.dtype) for tensor in tensors),

@@ -1,19 +1,22 @@
 """Running a model once to get its graph."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from layerscope import errors, options
 from layerscope.graph.backward import Backward
 from layerscope.graph.builder import shortened
-from layerscope.graph.collapse import collapse
-from layerscope.graph.recorder import NeedsGradients, Recorder, TooManyOperations
+from layerscope.graph.calls import named_inputs
+from layerscope.graph.collapse import collapse, stacks_by_scope
+from layerscope.graph.recorder import Interrupt, Recorder
+from layerscope.graph.script import script_graph
 from layerscope.graph.tree import layers_of, module_tree, reason_of
 from layerscope.hooks import names
 from layerscope.hooks.sandbox import undisturbed
@@ -92,38 +95,49 @@ class Tracer:
             forward = names.unwrap(model)  # DDP's own forward would talk to the other ranks
         job = _Job(model, forward, tuple(args), dict(kwargs or {}), loss, target)
         try:
-            try:
-                return self._run(job, differentiate=False)
-            except NeedsGradients:
-                return self._run(job, differentiate=True)
-        except TooManyOperations:
-            reason = f"the model runs more than max_operations={self.max_operations} operations"
+            if isinstance(forward, ScriptModule) and loss is None and not self.backward:
+                return self._read(forward)
+            return self._run(job, differentiate=False)
         except Exception as error:
             if self.strict:
                 raise
             reason = f"tracing failed with {shortened(errors.describe(error))}"
         return module_tree(model, reason, self.depth)
 
+    def _read(self, module: ScriptModule) -> Graph:
+        graph = script_graph(module)
+        if len(graph.nodes) > self.max_operations:
+            return self._too_large(module)
+        return graph if self.depth is None else collapse(graph, stacks_by_scope(graph), self.depth)
+
     def _run(self, job: "_Job", *, differentiate: bool) -> Graph:
         model = job.model
         recorder = Recorder(model, self.max_operations, can_differentiate=differentiate)
         backward_scope = _free_scope(model, "backward")
-        with ExitStack() as stack:
-            stack.enter_context(undisturbed(model, grad=self.backward or differentiate))
-            # A profiled run would move the step at which TorchScript starts to fuse operations.
-            stack.enter_context(torch.jit.optimized_execution(False))
-            if self.backward:
-                backward = Backward(recorder, names.named_parameters(model), backward_scope)
-                if not differentiate:  # the pass never runs, so it needs no saved activation
-                    stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _drop))
-            results = job.run(recorder)
-            backward_nodes = backward.add(results) if self.backward else set()
-        recorder.listeners.clear()
-        outputs = {name: call.shapes for name, call in recorder.first_calls.items()}
+        backward_nodes: set[str] = set()
+        try:
+            with job.sandbox(grad=self.backward or differentiate, save=differentiate):
+                if self.backward:
+                    backward = Backward(recorder, names.named_parameters(model), backward_scope)
+                    backward_nodes = backward.add(job.run(recorder))
+                else:
+                    job.run(recorder)
+        except (Interrupt, RuntimeError):  # TorchScript turns an interrupt into a RuntimeError
+            if not (recorder.passed_limit or recorder.needs_gradients):
+                raise
+        if recorder.passed_limit:
+            return self._too_large(model)
+        if recorder.needs_gradients:
+            return self._run(job, differentiate=True)
+        outputs = {name: call.shapes for name, call in recorder.scopes.first_calls.items()}
         graph = recorder.builder.graph(layers_of(model, outputs))
         if self.depth is None:
             return graph
         return collapse(graph, recorder.stacks, self.depth, backward_scope, backward_nodes)
+
+    def _too_large(self, model: nn.Module) -> Graph:
+        reason = f"the model has more operations than max_operations={self.max_operations}"
+        return module_tree(model, reason, self.depth)
 
 
 @dataclass(frozen=True)
@@ -135,18 +149,33 @@ class _Job:
     loss: Callable[..., Any] | None
     target: Any
 
+    @contextmanager
+    def sandbox(self, *, grad: bool, save: bool) -> Iterator[None]:
+        """Without `save`, autograd builds its graph and keeps no activation for it."""
+        with ExitStack() as stack:
+            for part in (self.model, self.loss):
+                if isinstance(part, nn.Module):
+                    stack.enter_context(undisturbed(part, grad=grad))
+            # A profiled run would move the step at which TorchScript starts to fuse operations.
+            stack.enter_context(torch.jit.optimized_execution(False))
+            if grad and not save:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _drop))
+            yield
+
     def run(self, recorder: Recorder) -> list[tuple[str, Tensor]]:
         """Returns the last results, with their nodes."""
         args, kwargs, target = _copied((self.args, self.kwargs, self.target))
         with recorder.recording():
-            recorder.add_inputs(_named_inputs(self.forward, args, kwargs))
+            recorder.add_inputs(named_inputs(self.forward, args, kwargs))
             output = self.forward(*args, **kwargs)
             results = recorder.add_outputs("output", output)
             if self.loss is None:
                 return results
             recorder.expect({"target": target})
-            with recorder.inside(_free_scope(self.model, "loss")):
-                value = self.loss(output) if target is None else self.loss(output, target)
+            loss = self.loss
+            if not any(loss is module for module in self.model.modules()):
+                loss = partial(recorder.scopes.run, _free_scope(self.model, "loss"), loss)
+            value = loss(output) if target is None else loss(output, target)
             return recorder.add_outputs("loss_value", value)
 
 
@@ -160,25 +189,6 @@ def _copied(value: Any) -> Any:
         return copies[id(tensor)]
 
     return map_tensors(copy, value)
-
-
-def _named_inputs(
-    forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The inputs under the names that the signature gives them."""
-    try:
-        signature = inspect.signature(
-            forward.forward if isinstance(forward, nn.Module) else forward
-        )
-        declared = [
-            name
-            for name, parameter in signature.parameters.items()
-            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        ]
-    except (TypeError, ValueError):
-        declared = []
-    spare = (f"input_{i}" if i else "input" for i in range(len(declared), len(args)))
-    return {**dict(zip([*declared, *spare], args, strict=False)), **kwargs}
 
 
 def _free_scope(model: nn.Module, name: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from layerscope.graph.builder import Builder, Shape, shape_of, shortened
 from layerscope.hooks.names import named_modules
@@ -17,8 +18,8 @@ def layers_of(model: nn.Module, outputs: Mapping[str, tuple[Shape, ...]]) -> lis
     return [
         Layer(
             name=name,
-            kind=kind_of(module),
-            description=shortened(str(module.extra_repr())),
+            kind=_kind(module),
+            description=_description(module),
             parameters=tuple(
                 (key, (-1,) if nn.parameter.is_lazy(value) else shape_of(value))
                 for key, value in module.named_parameters(recurse=False, remove_duplicate=False)
@@ -51,9 +52,10 @@ def facts_of(layer: Layer) -> dict[str, str]:
     return {**facts, "parameter_count": str(layer.parameter_count)}
 
 
-def kind_of(module: nn.Module) -> str:
-    """The class name that the model's author knows, also after scripting."""
-    return str(getattr(module, "original_name", type(module).__name__))
+def lineage(name: str) -> list[str]:
+    """`a.b.c` gives `a`, `a.b` and `a.b.c`."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[: end + 1]) for end in range(len(parts))]
 
 
 def depth_of(name: str) -> int:
@@ -62,6 +64,15 @@ def depth_of(name: str) -> int:
 
 def is_within(name: str, depth: int | None) -> bool:
     return depth is None or depth_of(name) <= depth
+
+
+def _kind(module: nn.Module) -> str:
+    """The class name that the model's author knows, also after scripting."""
+    return module.original_name if isinstance(module, ScriptModule) else type(module).__name__
+
+
+def _description(module: nn.Module) -> str:
+    return "TorchScript" if isinstance(module, ScriptModule) else shortened(module.extra_repr())
 
 
 def _size(parameter: Tensor) -> int:

@@ -1,24 +1,50 @@
 """`ModelGraph`: the model's graph and its layer table."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from torch.jit import ScriptModule
+
+from layerscope import errors, options
 from layerscope.context.target import Target
-from layerscope.graph import Tracer, layer_table, reason_of
+from layerscope.graph import Tracer, executor_graph, layer_table, reason_of
+from layerscope.graph.losses import find_loss, find_target
 from layerscope.graph.tracing import MAX_OPERATIONS
 from layerscope.graph.tree import module_tree
 from layerscope.hooks.example import Example
+from layerscope.hooks.names import unwrap
 from layerscope.probes.base import Probe
-from layerscope.records import Record
+from layerscope.records import Graph, Record
 
 
 @dataclass(kw_only=True, eq=False)
 class ModelGraph(Probe):
-    """Writes the model's graph, traced on the first batch, and a table of its layers."""
+    """Writes the model's graph, traced on the first batch, and a table of its layers.
+
+    Where the model cannot be traced, it writes the module tree and says why.
+
+    Args:
+        depth: Show each module that is this many names deep as one node. None shows operations.
+        loss: Add the loss. True takes the loss module that the step called. A string names a
+            submodule or method of the model, or is an import path. A callable is used as it is.
+            It is called as `loss(output, target)`, or with the whole batch if its second
+            parameter is named `batch`.
+        target_key: The target's key or index in the batch. By default it is the second of a pair,
+            or the entry named target, targets, label, labels or y.
+        backward: Add the backward graph, from the loss if there is one and else from the outputs.
+        executor: For a TorchScript model, write its executor's plans instead, after the first
+            epoch, when it has made them.
+        max_operations: Write the module tree for a model with more operations than this.
+
+    >>> probe = ModelGraph(depth=2, loss="torch.nn.functional.cross_entropy", backward=True)
+    """
 
     depth: int | None = None
+    loss: bool | str | Callable[..., Any] = False
+    target_key: int | str | None = None
     backward: bool = False
+    executor: bool = False
     max_operations: int = MAX_OPERATIONS
 
     kind: ClassVar[str] = "graph"
@@ -27,23 +53,90 @@ class ModelGraph(Probe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._tracer()
+        self._tracer()  # it checks the options that it shares
+        if not (isinstance(self.loss, bool | str) or callable(self.loss)):
+            raise TypeError(f"loss must be True, False, a name or a callable, got {self.loss!r}")
+        if isinstance(self.loss, str) and (":" in self.loss or not self.loss):
+            find_loss(self.loss)  # any other name may turn out to be the model's attribute
+        if isinstance(self.target_key, bool) or not isinstance(self.target_key, int | str | None):
+            raise TypeError(f"target_key must be a string or an integer, got {self.target_key!r}")
+        if options.flag("executor", self.executor) and (self.loss or self.backward or self.depth):
+            raise ValueError("executor=True cannot be combined with depth, loss or backward")
+        self._held: Graph | None = None
 
     def see_example(self, target: Target, example: Example) -> Iterable[Record]:
-        if target.sharded:
-            graph = module_tree(target.model, "the model is sharded over ranks", self.depth)
-        elif example.forward is None:
-            graph = module_tree(target.model, "no call of the model was seen", self.depth)
-        else:
-            graph = self._tracer().trace(
-                target.model, example.args, example.kwargs, forward=example.forward
-            )
+        graph = self._graph(target, example)
         if (reason := reason_of(graph)) is not None:
             self.tell(target, f"the graph shows only the module tree: {reason}")
-        return [
-            replace(graph, prefix=self.prefix),
-            layer_table(graph, self.tag("model", "summary")),
-        ]
+        table = layer_table(graph, self.tag("model", "summary"))
+        if self.executor:  # a run shows one graph, so this one is kept for want of a plan
+            self._held = graph
+            return [table]
+        return [replace(graph, prefix=self.prefix), table]
+
+    def end_epoch(self, target: Target) -> Iterable[Record]:
+        return self._executor_records(target, last_chance=False)
+
+    def finish(self, target: Target) -> Iterable[Record]:
+        return self._executor_records(target, last_chance=True)
+
+    def release(self) -> None:
+        self._held = None
+
+    def _graph(self, target: Target, example: Example) -> Graph:
+        model, tracer = target.model, self._tracer()
+        if target.sharded:
+            reason = "its parameters are sharded, so one rank cannot run the model"
+            return module_tree(model, reason, self.depth)
+        if example.forward is None:
+            if isinstance(unwrap(model), ScriptModule):
+                return replace(tracer, backward=False).trace(model)
+            reason = "no call of the model was seen, as happens inside a compiled function"
+            return module_tree(model, reason, self.depth)
+        loss_problem = None
+        if self.loss is not False:
+            try:
+                return self._with_loss(target, example)
+            except Exception as error:
+                if self.strict:
+                    raise
+                loss_problem = errors.describe(error)
+        graph = tracer.trace(model, example.args, example.kwargs, forward=example.forward)
+        if loss_problem is not None and reason_of(graph) is None:
+            self.tell(target, f"the graph leaves out the loss. {loss_problem}")
+        return graph
+
+    def _with_loss(self, target: Target, example: Example) -> Graph:
+        tracer = replace(self._tracer(), strict=True)
+        if isinstance(self.loss, bool):
+            if example.with_loss is None:
+                raise ValueError(
+                    "the step called no loss module of the model. Name the function, as in "
+                    "loss='torch.nn.functional.cross_entropy'"
+                )
+            return tracer.trace(target.model, forward=example.with_loss)
+        loss = find_loss(self.loss, target.model) if isinstance(self.loss, str) else self.loss
+        return tracer.trace(
+            target.model,
+            example.args,
+            example.kwargs,
+            forward=example.forward,
+            loss=loss,
+            target=find_target(loss, example.batch, self.target_key),
+        )
+
+    def _executor_records(self, target: Target, *, last_chance: bool) -> list[Record]:
+        if self._held is None:
+            return []
+        try:
+            graph = executor_graph(target.model)
+        except ValueError as error:
+            if not last_chance:
+                return []
+            self.tell(target, f"the graph is the model's own, not its executor's. {error}")
+            graph = self._held
+        self._held = None
+        return [replace(graph, prefix=self.prefix)]
 
     def _tracer(self) -> Tracer:
         return Tracer(
