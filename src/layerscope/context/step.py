@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from layerscope.context.activations import Activations
 from layerscope.context.batch import Batch
 from layerscope.context.gradients import Gradients
 from layerscope.context.ranks import Alone
@@ -79,6 +80,10 @@ class Step:
     def updates(self, view: View) -> Mapping[str, Update]:
         """How far each trainable parameter moved. Empty for a skipped step."""
         return self.reader(Updates).request(view)
+
+    def activations(self, view: View, *, gradients: bool = False) -> Mapping[str, Summary]:
+        """Modules' outputs in the step's training passes, or else their unscaled gradients."""
+        return self.reader(Activations).request(view, gradients)
 
     def reader(self, kind: type[R]) -> R:
         """This step's one reader of a kind."""

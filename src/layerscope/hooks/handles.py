@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
@@ -72,6 +73,16 @@ def muted() -> Iterator[None]:
         _muted.reset(token)
 
 
+def outside_compiler(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` as plain Python, also between two graphs of a compiled function."""
+    return _plain_caller()(function, *args)
+
+
+@cache
+def _plain_caller() -> Callable[..., Any]:
+    return torch.compiler.disable(lambda function, *args: function(*args))
+
+
 class _Hook:
     def __init__(self, hook: Callable[..., Any], module: nn.Module, live: bool) -> None:
         self._hook = hook
@@ -84,7 +95,7 @@ class _Hook:
         # Shallow copies, such as DataParallel's replicas, share the original's hook table.
         if id(module) != self._module_id or (self._live and is_muted()):
             return None
-        return self._hook(module, *args)
+        return outside_compiler(self._hook, module, *args)
 
 
 class _Without:

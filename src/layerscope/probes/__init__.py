@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from layerscope.context.step import Step
 from layerscope.context.target import Target
 from layerscope.context.view import View
+from layerscope.probes.activations import ActivationStats
 from layerscope.probes.base import Probe, StepProbe
 from layerscope.probes.bundle import bundle
 from layerscope.probes.gradients import GradientHistograms
@@ -16,6 +17,7 @@ from layerscope.probes.samples import Samples
 from layerscope.probes.weights import WeightStats
 
 __all__ = [
+    "ActivationStats",
     "EffectiveReceptiveField",
     "GradientHistograms",
     "MemoryUsage",

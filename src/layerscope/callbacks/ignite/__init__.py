@@ -12,6 +12,7 @@ from layerscope.monitor import destinations
 from layerscope.probes.bundle import bundle
 
 __all__ = [
+    "ActivationStats",
     "Attachable",
     "EffectiveReceptiveField",
     "GradientHistograms",
@@ -25,6 +26,10 @@ __all__ = [
     "attach",
     "defaults",
 ]
+
+
+class ActivationStats(probes.ActivationStats, Attachable):
+    __doc__ = probes.ActivationStats.__doc__
 
 
 class EffectiveReceptiveField(probes.EffectiveReceptiveField, Attachable):

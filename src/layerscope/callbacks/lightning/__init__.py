@@ -14,6 +14,7 @@ from layerscope.monitor import destinations
 from layerscope.probes.bundle import bundle
 
 __all__ = [
+    "ActivationStats",
     "EffectiveReceptiveField",
     "GradientHistograms",
     "MemoryUsage",
@@ -25,6 +26,11 @@ __all__ = [
     "WeightStats",
     "defaults",
 ]
+
+
+@dataclass(kw_only=True, eq=False)
+class ActivationStats(probes.ActivationStats, ProbeCallback):
+    __doc__ = probes.ActivationStats.__doc__
 
 
 @dataclass(kw_only=True, eq=False)
