@@ -159,7 +159,7 @@ def test_collect_needs_no_memory_on_the_device(cpu_as_accelerator, monkeypatch):
     def full(*args):
         raise torch.cuda.OutOfMemoryError
 
-    monkeypatch.setattr(device, "joined", full)
+    monkeypatch.setattr(device, "_joined", full)
     check(collect(pendings)[1][0], values, 8)
 
 

@@ -21,66 +21,80 @@ def measure(values: Array, offsets: Integers) -> Floats:
     """A row of tallies and moments for each piece."""
     starts, sizes = offsets[:-1], offsets[1:] - offsets[:-1]
     table = np.zeros((sizes.size, rows.COLUMNS))
-    finite = np.isfinite(values)
-    table[:, rows.FINITE] = kept = _tally(finite, starts)
-    table[:, rows.ZEROS] = _tally(values == 0, starts)
-    if (kept < sizes).any():
-        table[:, rows.POSINF] = _tally(values == np.inf, starts)
-        table[:, rows.NEGINF] = _tally(values == -np.inf, starts)
-        values = _finite_only(values, finite)
-    table[:, rows.LOW], table[:, rows.HIGH] = np.inf, -np.inf
+    table[:, rows.FINITE], table[:, rows.ZEROS] = sizes, _tally(values == 0, starts)
+    ends = _ends(values, starts)
+    if np.isfinite(ends).all():
+        table[:, rows.LOW :] = _moments(values, sizes, *ends)
+        return table
+    table[:, rows.POSINF] = _tally(values == np.inf, starts)
+    table[:, rows.NEGINF] = _tally(values == -np.inf, starts)
+    values, sizes = _finite_only(values, starts)
+    table[:, rows.FINITE], table[:, rows.LOW], table[:, rows.HIGH] = sizes, np.inf, -np.inf
     if values.size:
-        table[kept > 0, rows.LOW :] = _moments(values, kept[kept > 0])
+        kept = sizes[sizes > 0]
+        table[sizes > 0, rows.LOW :] = _moments(values, kept, *_ends(values, kept.cumsum() - kept))
     return table
-
-
-def _moments(values: Array, sizes: Integers) -> Floats:
-    starts = sizes.cumsum() - sizes
-    low = np.minimum.reduceat(values, starts).astype(np.float64)
-    high = np.maximum.reduceat(values, starts).astype(np.float64)
-    gain = rows.gains(low, high)
-    work = _gained(values, gain, sizes)
-    centre = np.add.reduceat(work, starts) / sizes
-    work -= _for_each_value(centre, sizes)
-    shift = np.add.reduceat(work, starts) / sizes  # the rounding error of `centre`
-    work *= work
-    mean = centre + shift
-    variance = np.maximum(np.add.reduceat(work, starts) / sizes - shift * shift, 0.0)
-    norm = np.sqrt(sizes * (mean * mean + variance))
-    return np.array([low, high, mean / gain, np.sqrt(variance) / gain, norm / gain]).T
 
 
 @quietly
 def count(values: Array, offsets: Integers, grids: Floats, bins: int) -> Integers:
     """Each piece's counts over its grid."""
-    finite = np.isfinite(values)
-    sizes = _tally(finite, offsets[:-1])
-    if sizes.sum() < values.size:
-        values = _finite_only(values, finite)
+    starts, sizes = offsets[:-1], offsets[1:] - offsets[:-1]
     gain, origin, factor = grids.T
+    reach = (_ends(values, starts) * gain - origin) * factor
+    if not np.isfinite(reach).all():
+        values, sizes = _finite_only(values, starts)
     work = _gained(values, gain, sizes)
     work -= _for_each_value(origin, sizes)
     work *= _for_each_value(factor, sizes)
-    work.clip(0, bins - 1, out=work)
-    if sizes.size == 1 and 1024 * bins <= work.size and bins <= 256:
-        return _count_in_pairs(work.astype(np.uint8), bins)[None]
-    slots = work.astype(np.intp)
-    if sizes.size > 1:
-        slots += np.repeat(np.arange(sizes.size) * bins, sizes)
-    return np.bincount(slots, minlength=sizes.size * bins).reshape(-1, bins)
+    size = bins + 1  # the maximum lands one past the last bin, and moving it later saves a pass
+    if not 0 <= reach.min() <= reach.max() < size:
+        work.clip(0, bins, out=work)
+    if sizes.size == 1 and size <= 256 and work.size >= 1024 * size:
+        counts = _count_in_pairs(work.astype(np.uint8), size)[None]
+    else:
+        slots = work.astype(np.intp)
+        slots += _for_each_value(np.arange(sizes.size) * size, sizes)
+        counts = np.bincount(slots, minlength=sizes.size * size).reshape(-1, size)
+    counts[:, -2] += counts[:, -1]
+    return counts[:, :-1]
 
 
-def _count_in_pairs(slots: Array, bins: int) -> Integers:
+def _ends(values: Array, starts: Integers) -> Floats:
+    ends = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    return np.array(ends, np.float64)
+
+
+def _moments(values: Array, sizes: Integers, low: Floats, high: Floats) -> Floats:
+    starts, gain = sizes.cumsum() - sizes, rows.gains(low, high)
+    mean: Any = 0.0
+    for attempt in range(3):
+        work = _gained(values, gain, sizes)
+        if attempt:
+            work -= _for_each_value(mean, sizes)
+        shift = np.add.reduceat(work, starts) / sizes
+        squares = np.add.reduceat(np.square(work, out=work), starts)
+        mean, variance = mean + shift, np.maximum(squares / sizes - shift * shift, 0.0)
+        if (shift * shift <= rows.CANCELLATION * variance).all():
+            break
+    norm = np.sqrt(sizes * (mean * mean + variance))
+    return np.array([low, high, mean / gain, np.sqrt(variance) / gain, norm / gain]).T
+
+
+def _count_in_pairs(slots: Array, size: int) -> Integers:
     """Counting is the slow step, and reading two one-byte slots as one number halves it."""
     even = slots.size - slots.size % 2
-    pairs = np.bincount(slots[:even].view(np.uint16), minlength=256 * bins).reshape(bins, 256)
-    return pairs.sum(1) + pairs.sum(0)[:bins] + np.bincount(slots[even:], minlength=bins)
+    pairs = np.bincount(slots[:even].view(np.uint16), minlength=256 * size)
+    pairs = pairs.reshape(size, 256)[:, :size]
+    return pairs.sum(0) + pairs.sum(1) + np.bincount(slots[even:], minlength=size)
 
 
-def _finite_only(values: Array, finite: Array) -> Array:
+def _finite_only(values: Array, starts: Integers) -> tuple[Array, Integers]:
+    finite = np.isfinite(values)
+    sizes = _tally(finite, starts)
     # Indexing copies whole runs, which is the faster way only where gaps are rare.
-    rare = np.count_nonzero(finite) > 0.98 * values.size
-    return values[finite] if rare else values.compress(finite)
+    rare = sizes.sum() > 0.98 * values.size
+    return values[finite] if rare else values.compress(finite), sizes
 
 
 def _tally(mask: Array, starts: Integers) -> Integers:
@@ -96,5 +110,5 @@ def _gained(values: Array, gain: Floats, sizes: Integers) -> Floats:
     return work
 
 
-def _for_each_value(per_piece: Floats, sizes: Integers) -> Floats:
+def _for_each_value(per_piece: Array, sizes: Integers) -> Array:
     return per_piece if sizes.size == 1 else np.repeat(per_piece, sizes)

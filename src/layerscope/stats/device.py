@@ -17,7 +17,7 @@ from torch import Tensor
 
 from layerscope.stats import rows
 from layerscope.stats.rows import EXTREME, GAIN, Floats, Layout
-from layerscope.stats.values import Piece, as_float64, cut, joined
+from layerscope.stats.values import Piece, cut
 
 CHUNK = 1 << 22  # elements of a matrix, which is 32 MiB in float64
 
@@ -55,7 +55,7 @@ def fetch(results: Sequence[Result]) -> list[Floats]:
     by_device: dict[torch.device, list[int]] = defaultdict(list)
     for position, result in enumerate(results):
         by_device[result.table.device].append(position)
-    found = {}
+    found: dict[int, Floats] = {}
     for device, positions in by_device.items():
         for stream in {results[position].stream for position in positions}:
             if stream is not None:  # a hook may have run on a side stream
@@ -112,8 +112,8 @@ class _Work:
             pads = {n: filler.narrow(0, 0, width - n) for n in {piece.numel for piece in batch}}
             tensors = [part for piece in batch for part in (piece.tensor, pads[piece.numel])]
             tensors = [tensor for tensor in tensors if tensor.numel()]  # empty ones slow `cat` down
-        flat = joined(tensors, len(batch) * width).to(self._device, non_blocking=True)
-        matrix = as_float64(flat, self._scale).view(len(batch), width)
+        flat = _joined(tensors, len(batch) * width).to(self._device, non_blocking=True)
+        matrix = _as_float64(flat, self._scale).view(len(batch), width)
         if gap:
             columns = torch.arange(width, device=self._device)
             matrix.masked_fill_(columns >= numels.unsqueeze(1), math.nan)
@@ -133,6 +133,16 @@ def _batches(pieces: Sequence[Piece], bins: int) -> list[list[Piece]]:
             batches.append(batch)
         batch.append(piece)
     return batches
+
+
+def _joined(tensors: list[Tensor], numel: int) -> Tensor:
+    # `out=` keeps autocast from changing or refusing the dtype.
+    return torch.cat([tensor.flatten() for tensor in tensors], out=tensors[0].new_empty(numel))
+
+
+def _as_float64(copy: Tensor, scale: str) -> Tensor:
+    values = copy.to(torch.complex128).abs() if copy.is_complex() else copy.double()
+    return values.abs_().log10_() if scale == "log" else values
 
 
 def _measure(matrix: Tensor) -> Tensor:
@@ -185,7 +195,7 @@ def _upload(array: NDArray[Any], device: torch.device) -> Tensor:
 def _download(tables: list[Tensor]) -> list[Floats]:
     sizes = [table.numel() for table in tables]
     try:
-        flat = joined(tables, sum(sizes))
+        flat = _joined(tables, sum(sizes))
     except torch.cuda.OutOfMemoryError:
         return [table.cpu().numpy() for table in tables]
     parts = np.split(flat.cpu().numpy(), np.cumsum(sizes)[:-1])

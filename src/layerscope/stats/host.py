@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from layerscope.stats import rows
 from layerscope.stats.kernels import KERNELS
+from layerscope.stats.loading import is_ready, load
 from layerscope.stats.rows import Floats, Integers, Layout
-from layerscope.stats.values import Piece, as_float64, cut, in_memory_order, joined
+from layerscope.stats.values import Piece, cut
 
 T = TypeVar("T")
 
@@ -34,17 +35,11 @@ class Block:
         self._scale = scale
         self._kept: NDArray[Any] | None = None
 
-    def load(self, keep: bool) -> NDArray[Any]:
-        """The values as flat float32 or float64, sharing the tensor's memory where they can."""
+    def values(self, keep: bool) -> NDArray[Any]:
+        """The block as a flat array. With `keep`, a copy is held for the second phase."""
         if self._kept is not None:
             return self._kept
-        tensors = [tensor if tensor.is_cpu else tensor.cpu() for tensor in self._tensors]
-        flat = tensors[0] if len(tensors) == 1 else joined(tensors, self.numel)
-        if self._scale == "linear" and (flat.dtype == torch.float32 or flat.itemsize <= 2):
-            flat = flat.float()
-        else:
-            flat = as_float64(flat, self._scale)
-        values = flat.contiguous().numpy(force=True).reshape(-1)
+        values = load(self._tensors, self.numel, self._scale)
         if keep or self.in_place:
             self._kept = values
         return values
@@ -57,7 +52,7 @@ def plan(pieces: Sequence[Piece], bins: int, scale: str) -> list[Block]:
     filled: dict[torch.dtype, int] = defaultdict(int)
     for piece in pieces:
         if piece.numel > _SMALL:
-            in_place = _in_place(piece.tensor, scale)
+            in_place = KERNELS.fast and is_ready(piece.tensor, scale)
             parts = cut(piece, 4 * BLOCK if in_place else BLOCK)
             blocks += [Block([part], scale, in_place) for part in parts]
             continue
@@ -68,11 +63,6 @@ def plan(pieces: Sequence[Piece], bins: int, scale: str) -> list[Block]:
             blocks.append(Block(waiting.pop(dtype), scale))
             filled[dtype] = 0
     return blocks + [Block(group, scale) for group in waiting.values()]
-
-
-def _in_place(tensor: torch.Tensor, scale: str) -> bool:
-    plain = tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and not tensor.is_neg()
-    return plain and scale == "linear" and KERNELS.fast and in_memory_order(tensor).is_contiguous()
 
 
 def measure(blocks: Sequence[Block]) -> tuple[Layout, Floats]:
@@ -110,14 +100,14 @@ def _each(blocks: Sequence[Block], work: Callable[[Block, NDArray[Any]], T]) -> 
     threads = min(torch.get_num_threads(), len(blocks), sum(b.numel for b in blocks) // (2 * BLOCK))
     keep = len(blocks) <= _COPIES_AT_ONCE
     if threads < 2:
-        yield from (work(block, block.load(keep)) for block in blocks)
+        yield from (work(block, block.values(keep)) for block in blocks)
         return
     with ThreadPoolExecutor(threads, "layerscope-stats") as pool:
         running: deque[Future[T]] = deque()
         for block in blocks:
             while len(running) >= (2 * threads if block.in_place else _COPIES_AT_ONCE):
                 yield running.popleft().result()
-            values = block.load(keep)
+            values = block.values(keep)
             try:
                 running.append(pool.submit(work, block, values))
             except RuntimeError:  # a pool takes no work once the main thread has ended

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerscope.stats.rows import (
+    CANCELLATION,
     COLUMNS,
     EXTREME,
     FINITE,
@@ -112,7 +113,7 @@ def _measure(
                     total, squares = _add(total, term), _add(squares, term * term)
             shift = total / finite
             mean, variance = mean + shift, squares / finite - shift * shift
-            if shift * shift <= 16 * variance:  # or else digits cancelled: go again from the mean
+            if shift * shift <= CANCELLATION * variance:
                 break
         variance = variance if variance > 0 else 0.0
         row[LOW], row[HIGH], row[MEAN] = low, high, mean / gain

@@ -19,6 +19,8 @@ from layerscope.summary import Summary
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
+# The fields of a `Summary`, from `numel` to `norm`.
+Fields = tuple[int, int, int, int, int, float, float, float, float, float]
 
 # With no finite value, LOW is +inf, HIGH is -inf, and the columns after them mean nothing.
 FINITE, POSINF, NEGINF, ZEROS, LOW, HIGH, MEAN, STD, NORM = range(9)
@@ -26,6 +28,9 @@ COLUMNS = 9
 
 EXTREME = 2.0**300
 GAIN = 2.0**600
+# A variance from sums about some centre loses digits when the mean is far from that centre. Past
+# this many variances, the CPU kernels sum again about the mean.
+CANCELLATION = 16
 
 
 def gains(low: Floats, high: Floats) -> Floats:
@@ -76,7 +81,7 @@ def assemble(
     keys: Sequence[Hashable], tables: Sequence[tuple[Layout, Floats]], counts: Integers
 ) -> dict[Any, Summary]:
     """Each key's summary, from the rows of its pieces and its counts."""
-    parts: list[list[tuple[Any, ...]]] = [[] for _ in keys]
+    parts: list[list[Fields]] = [[] for _ in keys]
     for layout, table in tables:
         for owner, fields in zip(layout.owners.tolist(), _fields(layout, table), strict=True):
             parts[owner].append(fields)
@@ -90,12 +95,11 @@ def assemble(
         if not low < high:
             kept = int(low == high)
             its_counts, its_edges = its_counts[:kept], its_edges[: 2 * kept]
-        found[key] = _summary(fields, its_counts, its_edges)
+        found[key] = Summary(*fields, its_counts, its_edges)
     return found
 
 
-def _fields(layout: Layout, table: Floats) -> list[tuple[Any, ...]]:
-    """For each row, the fields of a `Summary` from `numel` to `norm`."""
+def _fields(layout: Layout, table: Floats) -> list[Fields]:
     weights = layout.weights
     finite, posinf, neginf, zeros = table[:, :LOW].T.astype(np.int64) * weights
     numel = layout.numels * weights
@@ -108,12 +112,8 @@ def _fields(layout: Layout, table: Floats) -> list[tuple[Any, ...]]:
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
-def _merged(parts: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+def _merged(parts: list[Fields]) -> Fields:
     counts, edges = np.empty(0, np.int64), np.empty(0)
-    whole = merge_moments(_summary(fields, counts, edges) for fields in parts)
+    whole = merge_moments(Summary(*fields, counts, edges) for fields in parts)
     tallies = whole.numel, whole.nan, whole.posinf, whole.neginf, whole.zeros
     return (*tallies, whole.min, whole.max, whole.mean, whole.std, whole.norm)
-
-
-def _summary(fields: tuple[Any, ...], counts: Integers, edges: Floats) -> Summary:
-    return Summary(*(*fields, counts, edges))

@@ -78,25 +78,3 @@ def _views(tensor: Tensor, limit: int) -> Sequence[Tensor]:
     if row <= limit:
         return tensor.split(limit // row)
     return [view for part in tensor.unbind() for view in _views(part, limit)]
-
-
-def joined(tensors: Sequence[Tensor], numel: int) -> Tensor:
-    """A flat copy of tensors that share a dtype and a device."""
-    flat = [tensor.flatten() for tensor in tensors]
-    # `out=` keeps autocast from changing or refusing the dtype.
-    return torch.cat(flat, out=flat[0].new_empty(numel))
-
-
-def as_float64(tensor: Tensor, scale: str) -> Tensor:
-    """The numbers that are summarized. It may be `tensor` itself."""
-    if tensor.is_complex():
-        tensor = tensor.to(torch.complex128).abs()
-    if scale == "linear":
-        return tensor.to(torch.float64)
-    magnitudes = tensor.to(torch.float64, copy=True).abs_()
-    if not magnitudes.is_cpu or magnitudes.amin() > 0:
-        return magnitudes.log10_()
-    # The CPU takes ten times as long over the logarithm of 0, so get -inf as (log10(1) - 1) / 0.
-    present = magnitudes.sign()
-    absent = 1 - present
-    return magnitudes.add_(absent).log10_().sub_(absent).div_(present)

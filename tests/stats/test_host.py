@@ -1,0 +1,35 @@
+"""What the CPU path costs in memory and in calls."""
+
+import tracemalloc
+
+import pytest
+import torch
+
+from layerscope import summarize_many
+from layerscope.stats import host, start_summaries
+
+pytestmark = pytest.mark.parametrize("path", ["numba", "plain"], indirect=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(torch.bfloat16, "linear"), (torch.float32, "log"), (torch.complex64, "linear")],
+)
+def test_memory_is_bounded_on_several_threads(path, threads, dtype, scale):
+    values = torch.arange(1024.0).to(dtype).expand(12_000, -1)  # 94 MiB in float64
+    start_summaries({0: values[:1]}, 64, scale)
+    tracemalloc.start()
+    try:
+        counts = start_summaries({0: values}, 64, scale).counts
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert counts.sum() == 12_000 * (1024 - (scale == "log"))
+    assert 2**20 <= peak < 40 * 2**20
+
+
+def test_small_tensors_share_their_calls(path, monkeypatch):
+    calls, run = [], host.KERNELS.run
+    monkeypatch.setattr(host.KERNELS, "run", lambda *args: calls.append(args[0]) or run(*args))
+    summarize_many({index: torch.randn(32) for index in range(600)})
+    assert calls == ["measure", "count"]
