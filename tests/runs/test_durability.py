@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from layerscope import LayerscopeWarning, load_run
-from layerscope.records import Position
+from layerscope.records import Frame, Position
 from layerscope.runs import RunFolderError, writer
 from layerscope.sinks import RunFolder
-from tests.support.run_folders import contents, scalars, write_run
+from tests.support.run_folders import contents, one_of_each, scalars, write_run
 
 DATABASE = Path("run/records.sqlite")
 START = """
@@ -173,3 +173,30 @@ def test_a_changed_value_is_noticed():
     DATABASE.write_bytes(DATABASE.read_bytes().replace(stored, bytes(8)))
     with pytest.raises(RunFolderError, match="checksum"):
         load_run("run").scalars("a")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_child_does_not_repeat_what_its_parent_has_queued():
+    script = f"""{START}
+import os
+sink.write(Frame(0, (Scalar("a", 0),)))
+if os.fork() == 0:
+    sink.write(Frame(1, (Scalar("a", 1),)))
+    sink.close()
+    os._exit(0)
+os.wait()
+sink.close()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    assert load_run("run").scalars("a") == [(0, 0), (1, 1)]
+
+
+def test_a_folder_cannot_point_at_files_outside_itself():
+    write_run([Frame(0, one_of_each())])
+    with closing(sqlite3.connect(DATABASE)) as db, db:
+        db.execute("UPDATE items SET file = 'media/../../notes.txt' WHERE kind = 'image'")
+    with pytest.raises(RunFolderError, match="outside media/"):
+        load_run("run").records("image/plain")
+    with pytest.raises(RunFolderError, match="outside media/"):
+        RunFolder("run").clear()
+    assert Path("notes.txt").read_text() == "kept"

@@ -36,6 +36,8 @@ def write_report(
     path = snapshot.folder / name if out is None else Path(out).expanduser()
     if path.is_dir():
         path /= name
+    if path.suffix.lower() not in (".html", ".htm"):  # and a slip cannot overwrite the records
+        raise ValueError(f"The report's name must end in .html, got {path}")
     contents = gather(snapshot)
     save_page(contents, path)
     if figures is not None:

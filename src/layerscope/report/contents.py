@@ -110,7 +110,7 @@ def _charts(curves: dict[Series, Curve]) -> list[Chart]:
             part = members[start : start + _MOST_CURVES]
             name = title if len(members) > 1 else tag
             charts.append(Chart(name, axis, tags.section_of(tag), tags.tensor_of(tag), part))
-    return charts
+    return sorted(charts, key=lambda chart: not tags.is_loss(chart.curves[0].tag))
 
 
 def _facts(snapshot: Snapshot) -> list[str]:

@@ -34,14 +34,16 @@ class Distribution:
 
 
 def make_distribution(column: Column, budget_bytes: float) -> Distribution:
-    """Keeps the first and last histograms, and the oddest one of each stretch between them."""
+    """Keeps the first and last histograms, and a telling one of each stretch between them."""
     heads = column.heads
     non_finite = heads["nan"] + heads["posinf"] + heads["neginf"]
     roomy = budget_bytes >= min(len(heads), 100) * (64 + _BYTES_BESIDE_BINS)
     bins = max(1, min(int(heads["bins"].max()), 64 if roomy else 32))
+    while bins % 2 == 0 and bins > max(16, heads["numel"].max() / 8):
+        bins //= 2  # a small tensor in many bins looks like noise
     steps = int(min(max(budget_bytes / (bins + _BYTES_BESIDE_BINS), 8), _MOST_STEPS))
-    scores = np.where(non_finite, np.inf, thinning.oddness(heads["max"] / 2 - heads["min"] / 2))
-    picks = thinning.highest(scores, thinning.bucket_starts(len(heads), steps))
+    reach = np.where(non_finite, np.inf, np.maximum(-heads["min"], heads["max"]))
+    picks = thinning.telling(reach, thinning.bucket_starts(len(heads), steps))
     kept = np.unique([0, *picks, len(heads) - 1])
 
     counts = np.array([_rebin(c, bins) for c in column.values.take(column.rows[kept]).counts or ()])

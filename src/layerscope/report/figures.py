@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
-from matplotlib.colors import LogNorm
+from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
@@ -89,7 +89,7 @@ def _label(text: str, most: int = 60) -> str:
     return text if len(text) <= most else f"…{text[1 - most :]}"
 
 
-def _plain_log(axes: Axes, values: NDArray[np.float64]) -> None:
+def _log_if_wide(axes: Axes, values: NDArray[np.float64]) -> None:
     """Switch to a log axis where the values are positive and span two orders of magnitude."""
     if len(values) and 0 < values.min() < values.max() / 100:
         axes.set_yscale("log")
@@ -108,7 +108,7 @@ def _curves(axes: Axes, chart: Chart) -> None:
     if chart.section == "memory":
         axes.yaxis.set_major_formatter(EngFormatter("B"))
     else:
-        _plain_log(axes, np.concatenate(seen))
+        _log_if_wide(axes, np.concatenate(seen))
     if len(lines) > 1:
         axes.legend(lines, [f" {_label(curve.tag, 40)}" for curve in chart.curves], frameon=False)
     axes.set_title(_label(chart.title))
@@ -124,8 +124,8 @@ def _distribution(axes: Axes, found: Distribution) -> None:
     low, high = (ends.clip(-_DRAWABLE, _DRAWABLE) for ends in (found.min, found.max))
     edges = np.linspace(low, high, found.levels.shape[1] + 1, axis=1)
     steps, bins = np.nonzero(found.levels)
-    xs = bounds[steps[:, None] + [0, 1, 1, 0]]
-    ys = edges[steps[:, None], bins[:, None] + [0, 0, 1, 1]]
+    xs = bounds[steps[:, None] + np.array([0, 1, 1, 0])]
+    ys = edges[steps[:, None], bins[:, None] + np.array([0, 0, 1, 1])]
     cells = PolyCollection(
         np.stack([xs, ys], axis=2),  # type: ignore[arg-type]
         array=found.levels[steps, bins],
@@ -140,6 +140,10 @@ def _distribution(axes: Axes, found: Distribution) -> None:
     broken = found.x[found.non_finite > 0]
     axes.vlines(broken, 0.95, 1, _RED, transform=axes.get_xaxis_transform())
     axes.autoscale_view()
+    usual = np.quantile(low, 0.1), np.quantile(high, 0.9)
+    span = usual[1] - usual[0]
+    if 0 < span < (high.max() - low.min()) / 5:  # a spike would flatten all the other steps
+        axes.set_ylim(max(low.min(), usual[0] - span), min(high.max(), usual[1] + span))
     axes.set_title(_label(found.tag))
 
 
@@ -163,7 +167,9 @@ def _heat_map(heat_map: HeatMap) -> Figure:
     bar = figure.colorbar(mesh, ax=axes, format="{x:.3g}", label="grey: zero, red: non-finite")
     if high > 10 * low:
         bar.minorticks_off()
-    row, column = np.nonzero(heat_map.states == NON_FINITE)
+    broken = np.ma.masked_not_equal(heat_map.states, NON_FINITE)
+    axes.pcolormesh(bounds, np.arange(rows + 1), broken, cmap=ListedColormap([_RED]))
+    row, column = np.nonzero(heat_map.states == NON_FINITE)  # marked too, as a cell may be tiny
     middles = (heat_map.first + heat_map.last) / 2
     axes.scatter(middles[column], row + 0.5, 14, _RED, marker="s", linewidths=0)
     named = range(0, rows, math.ceil(rows / _MOST_LABELS))

@@ -52,7 +52,7 @@ def make_galleries(snapshot: Snapshot, entries: Sequence[Entry]) -> list[Gallery
         picks = np.linspace(len(group) - 1, 0, count).round().astype(int)[::-1]
         slides = [_slide(snapshot, group[pick], int(share // count)) for pick in picks]
         galleries.append(Gallery(tag, kind, axis, _section(tag, kind), len(group), slides))
-    return galleries
+    return sorted(galleries, key=lambda gallery: gallery.kind == "graph")
 
 
 def _section(tag: str, kind: str) -> str:
@@ -118,7 +118,7 @@ def _draw(record: r.Record | None, shrink: int) -> Slide | None:
                 r.Table("", ("name", "value"), tuple((k, str(v)) for k, v in pairs)), shrink
             )
         case r.Graph():
-            size = f"{len(record.nodes):,} nodes and {len(record.edges):,} edges"
+            size = f"Nodes: {len(record.nodes):,}. Edges: {len(record.edges):,}"
             return {"remark": f"{size}. To browse them: layerscope export RUN --to tensorboard"}
     return {"remark": "A later record has replaced this one."}
 

@@ -12,7 +12,7 @@ Points = tuple[NDArray[np.int64], NDArray[np.float64]]
 
 EMPTY, MEASURED, NON_FINITE = 0, 1, 2
 _MOST_CELLS = 100_000
-_MOST_COLUMNS = 200
+_MOST_COLUMNS = 160  # fewer than a map has pixels, so that none is hidden
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,12 +38,12 @@ _RECIPES = (
         "ActivationStats",
     ),
 )
-FAMILIES = frozenset(name for recipe in _RECIPES for name in (*recipe.families, recipe.marks))
+FAMILIES = {"parameter_norm", *(name for r in _RECIPES for name in (*r.families, r.marks))}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class HeatMap:
-    """A column covers the steps from `first` to `last`, and a cell shows its oddest value there.
+    """A column covers the steps from `first` to `last`, and a cell shows one real value there.
 
     `rows` is empty where the run has no such statistic; `probe` names what would measure it.
     """
@@ -64,17 +64,23 @@ def make_heat_maps(series: Mapping[str, Points]) -> list[HeatMap]:
     for tag, points in series.items():
         if (name := tags.tensor_of(tag)) is not None:
             families.setdefault(tags.family(tag), {})[name] = points
+    # A weight of zeros, such as a new bias, has no update ratio. That is no fault to mark in red.
+    for name, (steps, norms) in families.get("parameter_norm", {}).items():
+        if name in families.get("update_ratio", {}):
+            x, y = families["update_ratio"][name]
+            defined = np.isfinite(y) | ~np.isin(x, steps[norms == 0])
+            families["update_ratio"][name] = x[defined], y[defined]
     return [_make(recipe, families) for recipe in _RECIPES]
 
 
 def _make(recipe: _Recipe, families: Mapping[str, Mapping[str, Points]]) -> HeatMap:
     family = next((name for name in recipe.families if name in families), recipe.families[0])
     measured, marks = families.get(family, {}), families.get(recipe.marks, {})
-    rows = list({**measured, **marks})
     steps = np.empty(0, np.int64)
     for x, _ in (*measured.values(), *marks.values()):
         if not np.array_equal(x, steps):
             steps = np.union1d(steps, x)
+    rows = list({**measured, **marks}) if len(steps) else []
     columns = min(max(_MOST_CELLS // max(len(rows), 1), 20), _MOST_COLUMNS)
     starts = thinning.bucket_starts(len(steps), columns)
     first, last = steps[starts], np.append(steps[starts[1:] - 1], steps[-1:])
@@ -82,10 +88,10 @@ def _make(recipe: _Recipe, families: Mapping[str, Mapping[str, Points]]) -> Heat
     values = np.zeros((len(rows), len(first)))
     states = np.full(values.shape, EMPTY, np.uint8)
     for row, name in enumerate(rows):
-        if name in measured:
+        if name in measured and len(measured[name][0]):
             x, y = measured[name]
             cells, cuts = np.unique(np.searchsorted(last, x), return_index=True)
-            shown = y[thinning.highest(thinning.oddness(y), cuts)]
+            shown = y[thinning.telling(y, cuts)]
             values[row, cells] = shown
             states[row, cells] = np.where(np.isfinite(shown), MEASURED, NON_FINITE)
         if name in marks:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_SPIKE, _COLLAPSE = 2.0, 10.0  # factors above and below the median of a bucket
+
 
 def bucket_starts(length: int, buckets: int) -> NDArray[np.intp]:
     """Where each of at most `buckets` nearly equal runs of `range(length)` starts."""
@@ -33,12 +35,17 @@ def extremes(y: NDArray[np.float64], starts: NDArray[np.intp]) -> NDArray[np.int
     return np.unique(np.concatenate(picks))
 
 
-def oddness(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """How far each magnitude is from the typical one, as a factor; infinite where not finite."""
-    finite = np.isfinite(values)
-    sizes = np.log(np.abs(np.where(finite, values, 1.0)) + np.finfo(np.float64).tiny)
-    typical = np.median(sizes[finite]) if finite.any() else 0.0
-    return np.where(finite, np.abs(sizes - typical), np.inf)
+def telling(values: NDArray[np.float64], starts: NDArray[np.intp]) -> NDArray[np.intp]:
+    """One index a bucket: a non-finite value, else a spike, else a collapse, else the median.
+
+    Always taking an extreme would draw noise as if it were the trend.
+    """
+    sizes = np.where(np.isfinite(values), np.abs(values), np.inf)
+    lengths = np.diff(starts, append=len(values))
+    order = np.lexsort((sizes, np.repeat(starts, lengths)))
+    low, middle, high = (order[starts + rank] for rank in (0, (lengths - 1) // 2, lengths - 1))
+    spike = sizes[high] / _SPIKE >= sizes[middle]
+    return np.where(spike, high, np.where(sizes[low] < sizes[middle] / _COLLAPSE, low, middle))
 
 
 def fair_share(needs: Sequence[float], budget: float) -> float:

@@ -1,5 +1,6 @@
 """`Writer`: a queue of changes that a timer commits, so that training never waits for a reader."""
 
+import os
 import sqlite3
 import threading
 from contextlib import closing, suppress
@@ -25,6 +26,7 @@ class Writer:
             schema.check(folder, thorough=True)
         else:
             schema.create(folder)
+        self.process = os.getpid()
         self._folder = folder
         self._numbers = SeriesNumbers()
         self._queue: list[tuple[Change, int]] = []

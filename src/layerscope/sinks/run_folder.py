@@ -86,8 +86,8 @@ class RunFolder:
     def flush(self) -> None:
         """Put everything that was written so far on the disk."""
         try:
-            if self._writer is not None:
-                self._writer.flush()
+            if writer := self._own_writer():
+                writer.flush()
         except schema.Busy as error:
             if not self._said_busy:
                 self._said_busy = True
@@ -95,8 +95,9 @@ class RunFolder:
 
     def close(self) -> None:
         """Flush, and write the report if anything has changed. More writes may follow."""
-        if self._writer is not None:
-            self._writer.close()
+        if not (writer := self._own_writer()):
+            return
+        writer.close()
         if self._report and self._report_due:
             from layerscope.report import write_report
 
@@ -190,9 +191,12 @@ class RunFolder:
         """The stored versions of a dumped object, oldest first. They count from 1."""
         return [] if self._path is None else list(objects.versions(self._path, name))
 
+    def _own_writer(self) -> Writer | None:
+        """None also in a forked child, which would commit its parent's queue a second time."""
+        return self._writer if self._writer and self._writer.process == os.getpid() else None
+
     def _opened(self) -> Writer:
-        if self._writer is None:
-            self._writer = Writer(self.path)
+        self._writer = self._own_writer() or Writer(self.path)
         return self._writer
 
     def _submit(self, change: changes.Change, records: int = 1) -> None:

@@ -1,10 +1,14 @@
 // Scalar curves, with smoothing, a log switch, robust axes and statistics.
 
+const FEW_POINTS = 30; // up to this many get a dot each, and no smoothing
+const NOISELESS = /^(lr|epoch|loss_scale|step_skipped|\w+_non_finite)($|[/-])/; // never smoothed
+
 const seriesColour = (index) => `series-${index % 8}`;
 
 /** An exponential moving average without its start-up bias. Gaps stay gaps. */
 function smooth(values, weight) {
-  let sum = 0, total = 0;
+  let sum = 0,
+    total = 0;
   return values.map((value) => {
     if (!Number.isFinite(value)) return NaN;
     sum = weight * sum + (1 - weight) * value;
@@ -14,7 +18,10 @@ function smooth(values, weight) {
 }
 
 function curveControls(settings, root) {
-  const set = (name) => (value) => { settings[name] = value; redraw(root()); };
+  const set = (name) => (value) => {
+    settings[name] = value;
+    redraw(root());
+  };
   return [
     el("label", {}, "Smoothing", slider(99, settings.smoothing, set("smoothing"))),
     checkbox("Log", settings.log, set("log")),
@@ -31,40 +38,61 @@ function curvePlot(chart, settings, height) {
   const lines = chart.curves.map((curve, index) => {
     const y = Array.from(numbers(curve.y));
     const trend = curve.trend && numbers(curve.trend);
-    const base = y.map((value, i) => (trend && Number.isFinite(value) ? trend[i] : value));
-    const smoothed = settings.smoothing && y.length > 30 ? smooth(base, settings.smoothing / 100) : null;
+    // One huge spike would hold the average off the chart for hundreds of points.
+    const [low, high] = rangeOf(sortedFinite(y), settings.robust && !log);
+    const tame = (value, i) =>
+      Number.isFinite(value) ? clamp(trend?.[i] ?? value, low, high) : NaN;
+    const smoothed =
+      settings.smoothing > 0 &&
+      y.length > FEW_POINTS &&
+      !NOISELESS.test(curve.tag) &&
+      smooth(y.map(tame).map(place), settings.smoothing / 100);
     const colour = themeColour(seriesColour(index));
     return { tag: curve.tag, x: Array.from(numbers(curve.x)), y, smoothed, colour };
   });
   const rangeBetween = (from, to) => {
     const seen = lines.map(({ x, y }) => y.filter((_, i) => x[i] >= from && x[i] <= to).map(place));
-    const own = seen.map(sortedFinite).filter((values) => values.length).flatMap((values) => (
-      values[0] < values.at(-1) ? rangeOf(values, settings.robust) : [values[0]]));
+    const own = seen
+      .map(sortedFinite)
+      .filter((values) => values.length)
+      .flatMap((values) =>
+        values[0] < values.at(-1) ? rangeOf(values, settings.robust) : [values[0]],
+      );
     return rangeOf(sortedFinite(own), false);
   };
-  const scale = unitScale(...rangeBetween(-Infinity, Infinity), { log, format, count: Math.round(height / 36) });
+  const scale = unitScale(...rangeBetween(-Infinity, Infinity), {
+    log,
+    format,
+    count: Math.round(height / 30),
+  });
   const toUnit = (value) => (Number.isFinite(place(value)) ? scale.toUnit(place(value)) : null);
 
-  const tables = [], series = [{}];
+  const tables = [],
+    series = [{}];
   for (const { x, y, smoothed, colour } of lines) {
-    const points = { show: x.length <= 30, size: 5, fill: colour };
+    const points = { show: x.length <= FEW_POINTS, size: 5, fill: colour };
     tables.push([x, y.map(toUnit)]);
     series.push({ stroke: colour, width: smoothed ? 1 : 1.5, alpha: smoothed ? 0.3 : 1, points });
     if (!smoothed) continue;
-    tables.push([x, smoothed.map(toUnit)]);
+    tables.push([
+      x,
+      smoothed.map((value) => (Number.isFinite(value) ? scale.toUnit(value) : null)),
+    ]);
     series.push({ stroke: colour, width: 1.75, points });
   }
   const yRange = (u) => {
-    const [low, high] = rangeBetween(u.scales.x.min, u.scales.x.max).map(scale.toUnit);
+    const visible = u.series[0].idxs.map((index) => u.data[0][index]);
+    const [low, high] = rangeBetween(...visible).map(scale.toUnit);
     return low < high ? [low - (high - low) * 0.05, high + (high - low) * 0.05] : [0, 1];
   };
-  const describe = (at) => lines.map(({ tag, x, y }) => {
-    const i = nearest(x, at);
-    return `${tag}: ${format(y[i], 6)} at ${chart.axis} ${formatCount(x[i])}`;
-  });
+  const describe = (at) =>
+    lines.map(({ tag, x, y }) => {
+      const i = nearest(x, at);
+      return `${tag}: ${format(y[i], 6)} at ${chart.axis} ${formatCount(x[i])}`;
+    });
   const options = {
     series,
-    padding: [8, 18, 0, 0],
+    padding: [8, 26, 0, 0],
     cursor: { y: false, points: { show: false } },
     scales: {
       x: { time: false, range: (u, low, high) => (low < high ? [low, high] : [low - 1, low + 1]) },
@@ -78,12 +106,15 @@ function curvePlot(chart, settings, height) {
 
 /** A red line at each non-finite step, and an arrowhead for each point beyond the axis. */
 function markUnseen(u, lines, toUnit) {
-  const { ctx, bbox, scales } = u, dot = uPlot.pxRatio, red = themeColour("bad");
+  const { ctx, bbox, scales } = u,
+    dot = uPlot.pxRatio,
+    red = themeColour("bad");
   ctx.save();
   for (const { x, y, colour } of lines) {
     y.forEach((value, i) => {
       if (x[i] < scales.x.min || x[i] > scales.x.max) return;
-      const left = u.valToPos(x[i], "x", true), unit = toUnit(value);
+      const left = u.valToPos(x[i], "x", true),
+        unit = toUnit(value);
       if (!Number.isFinite(value)) {
         ctx.fillStyle = red;
         ctx.fillRect(left - dot, bbox.top, 2 * dot, 7 * dot);
@@ -92,7 +123,8 @@ function markUnseen(u, lines, toUnit) {
         ctx.globalAlpha = 1;
       } else if (unit === null || unit < scales.y.min || unit > scales.y.max) {
         const above = unit !== null && unit > scales.y.max;
-        const tip = above ? bbox.top : bbox.top + bbox.height, base = tip + (above ? 7 : -7) * dot;
+        const tip = above ? bbox.top : bbox.top + bbox.height,
+          base = tip + (above ? 7 : -7) * dot;
         ctx.fillStyle = colour;
         ctx.fill(new Path2D(`M${left} ${tip}L${left - 4 * dot} ${base}H${left + 4 * dot}Z`));
       }
@@ -102,26 +134,39 @@ function markUnseen(u, lines, toUnit) {
 }
 
 function statisticsTable(chart) {
-  const format = formatOf(chart), names = ["min", "max", "median", "mean"];
+  const format = formatOf(chart),
+    names = ["min", "max", "median", "mean"];
   const rows = chart.curves.map((curve, index) => {
     const key = el("span.key");
     key.style.background = `var(--${seriesColour(index)})`;
-    const name = chart.curves.length > 1 || chart.section === "overview" ? curve.tag : "";
-    const short = chart.section === "overview" ? name : name.replace(/^(memory|erf|lr)\//, "");
-    const broken = curve.non_finite > 0
-      && el("span.bad", {}, ` ${formatCount(curve.non_finite)} non-finite`);
+    const name = curve.tag !== chart.title && [key, curve.tag.replace(/^(memory\w*|erf)\//, "")];
     const values = [numbers(curve.y).at(-1), ...names.map((field) => curve[field])];
     const title = `${curve.tag}: ${formatCount(curve.count)} values`;
-    return el("tr", {}, el("th", { title }, key, short, broken),
-      values.map((value) => el("td", {}, format(value, 3))));
+    return el(
+      "tr",
+      {},
+      el("th", { title }, name),
+      values.map((value) => el("td", {}, format(value, 3))),
+    );
   });
-  const head = el("tr", {}, el("th"), ["last", ...names].map((name) => el("td.muted", {}, name)));
-  return el("table.statistics", {}, head, rows);
+  const head = el(
+    "tr",
+    {},
+    el("th"),
+    ["last", ...names].map((name) => el("td.muted", {}, name)),
+  );
+  const broken = chart.curves
+    .filter((curve) => curve.non_finite)
+    .map((curve) => {
+      const whose = chart.curves.length > 1 ? ` in ${curve.tag}` : "";
+      return el("p.caption.bad", {}, `${formatCount(curve.non_finite)} non-finite${whose}`);
+    });
+  return [el("table.statistics", {}, head, rows), broken];
 }
 
-function curveCard(chart, settings, height = 180) {
+function curveCard(chart, settings, height = 180, title = chart.title) {
   const plot = plotView(height, () => curvePlot(chart, settings, height));
-  return card(chart.title, plot, statisticsTable(chart));
+  return card(title, plot, statisticsTable(chart));
 }
 
 /** Controls and a grid of charts. With `hidden` charts, a search box finds those too. */
@@ -131,10 +176,22 @@ function curvePanel(charts, settings, hidden = null) {
     fillInPages(grid, found, 12, (chart) => curveCard(chart, settings));
     redraw(grid);
   };
-  const search = hidden && searchBox("Search all scalars", (matches) => {
-    const found = [...charts, ...hidden].filter((chart) => chart.curves.some((c) => matches(c.tag)));
-    show(search.value ? found : charts);
-  });
+  const search =
+    hidden &&
+    searchBox("Search all scalars", (matches) => {
+      const found = [...charts, ...hidden].filter((chart) =>
+        chart.curves.some((c) => matches(c.tag)),
+      );
+      show(search.value ? found : charts);
+    });
   fillInPages(grid, charts, 12, (chart) => curveCard(chart, settings));
-  return [el(".controls", {}, search, curveControls(settings, () => grid)), grid];
+  return [
+    el(
+      ".controls",
+      {},
+      search,
+      curveControls(settings, () => grid),
+    ),
+    grid,
+  ];
 }

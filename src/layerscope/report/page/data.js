@@ -3,7 +3,11 @@
 const RUN = JSON.parse(document.getElementById("data").textContent);
 
 const ARRAY_TYPES = {
-  u1: Uint8Array, u2: Uint16Array, u4: Uint32Array, f4: Float32Array, f8: Float64Array,
+  u1: Uint8Array,
+  u2: Uint16Array,
+  u4: Uint32Array,
+  f4: Float32Array,
+  f8: Float64Array,
 };
 
 /** An array from its "type:base64" text. Each is decoded only when it is drawn. */
@@ -36,10 +40,12 @@ const sortedFinite = (values) => Float64Array.from(values).filter(Number.isFinit
 
 /** The index of the entry of a sorted array that is nearest to `target`. */
 function nearest(sorted, target) {
-  let low = 0, high = sorted.length - 1;
+  let low = 0,
+    high = sorted.length - 1;
   while (high - low > 1) {
     const middle = (low + high) >> 1;
-    if (sorted[middle] <= target) low = middle; else high = middle;
+    if (sorted[middle] <= target) low = middle;
+    else high = middle;
   }
   return target - sorted[low] <= sorted[high] - target ? low : high;
 }
@@ -48,10 +54,12 @@ function nearest(sorted, target) {
 function rangeOf(sorted, robust) {
   const count = sorted.length;
   if (!count) return [0, 1];
-  let low = sorted[0], high = sorted[count - 1];
+  let low = sorted[0],
+    high = sorted[count - 1];
   if (robust && count >= 8) {
     const cut = Math.ceil(count * 0.05);
-    const inner = [sorted[cut], sorted[count - 1 - cut]], span = inner[1] - inner[0];
+    const inner = [sorted[cut], sorted[count - 1 - cut]],
+      span = inner[1] - inner[0];
     if (span > 0 && low < inner[0] - 4 * span) low = sorted.find((v) => v >= inner[0] - span);
     if (span > 0 && high > inner[1] + 4 * span) high = sorted.findLast((v) => v <= inner[1] + span);
   }

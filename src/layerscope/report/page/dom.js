@@ -37,11 +37,14 @@ function searchBox(placeholder, changed) {
 /** Fill `holder` with the first items, and a button for more. */
 function fillInPages(holder, items, size, make) {
   const add = (start) => {
-    holder.append(...items.slice(start, start + size).map(make));
+    holder.append(...items.slice(start, start + size).map((item, i) => make(item, start + i)));
     const left = items.length - start - size;
     if (left <= 0) return;
     const more = el("button.more", {}, `Show more (${formatCount(left)} left)`);
-    more.onclick = () => { more.remove(); add(start + size); };
+    more.onclick = () => {
+      more.remove();
+      add(start + size);
+    };
     holder.append(more);
   };
   holder.replaceChildren(items.length ? "" : muted("Nothing matches."));

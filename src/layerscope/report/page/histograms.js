@@ -5,32 +5,39 @@ const HISTOGRAM_HEIGHT = 220;
 function distributionCard(distribution, settings, step) {
   const fields = ["x", "min", "max", "mean", "std", "non_finite", "levels"];
   const data = Object.fromEntries(fields.map((name) => [name, numbers(distribution[name])]));
-  const steps = data.x.length, bins = data.levels.length / steps, bounds = cellBounds(data.x);
+  const steps = data.x.length,
+    bins = data.levels.length / steps,
+    bounds = cellBounds(data.x);
   const levelsAt = (index) => data.levels.subarray(index * bins, (index + 1) * bins);
   let shown = step == null ? steps - 1 : cellAt(bounds, step);
 
   const caption = el("p.caption");
-  const single = plotView(HISTOGRAM_HEIGHT, () => barPlot(levelsAt(shown), data.min[shown], data.max[shown]));
+  const single = plotView(HISTOGRAM_HEIGHT, () =>
+    barPlot(levelsAt(shown), data.min[shown], data.max[shown]),
+  );
   const describe = () => {
     const moments = fields.slice(1, 5).map((name) => `${name} ${formatNumber(data[name][shown])}`);
     const broken = data.non_finite[shown];
     caption.replaceChildren(
-      el("b", {}, `${distribution.axis} ${formatCount(data.x[shown])}`), ` · ${moments.join(" · ")}`,
-      broken ? el("span.bad", {}, ` · ${formatCount(broken)} non-finite`) : "");
+      el("b", {}, `${distribution.axis} ${formatCount(data.x[shown])}`),
+      ` · ${moments.join(" · ")}`,
+      broken ? el("span.bad", {}, ` · ${formatCount(broken)} non-finite`) : "",
+    );
   };
-  const follow = (u) => u.over.addEventListener("mousemove", (event) => {
-    const index = cellAt(bounds, valuesAt(u, event)[0]);
-    if (index === shown) return;
-    shown = index;
-    describe();
-    views.get(single).draw();
-  });
+  const follow = (u) =>
+    u.over.addEventListener("mousemove", (event) => {
+      const index = cellAt(bounds, valuesAt(u, event)[0]);
+      if (index === shown) return;
+      shown = index;
+      describe();
+      views.get(single).draw();
+    });
   const overTime = plotView(HISTOGRAM_HEIGHT, () => {
     const low = rangeOf(sortedFinite(data.min), settings.robust)[0];
     const high = rangeOf(sortedFinite(data.max), settings.robust)[1];
     const scale = unitScale(low, high);
     return paintedPlot(bounds, [-0.03, 1.03], {
-      padding: [8, 18, 0, 0],
+      padding: [8, 26, 0, 0],
       cursor: { y: false },
       axes: [stepAxis(distribution.axis), axis({ ...scale.axis, size: scale.size })],
       hooks: {
@@ -40,19 +47,28 @@ function distributionCard(distribution, settings, step) {
     });
   });
   describe();
-  const node = card(distribution.tag, el(".pair", {}, overTime, single), caption);
+  const node = card(
+    distribution.tag,
+    steps > 1 ? el(".pair", {}, overTime, single) : single,
+    caption,
+  );
   node.classList.add("distribution");
   if (steps < distribution.count) {
-    node.firstChild.append(el("code", {}, `${steps} of ${formatCount(distribution.count)} histograms`));
+    node.firstChild.append(
+      el("code", {}, `${steps} of ${formatCount(distribution.count)} histograms`),
+    );
   }
   return node;
 }
 
 function paintDensity(ctx, u, bounds, data, levelsAt, toUnit) {
-  const dot = uPlot.pxRatio, ink = themeColour("series-0"), red = themeColour("broken");
+  const dot = uPlot.pxRatio,
+    ink = themeColour("series-0"),
+    red = themeColour("broken");
   const xs = bounds.map((bound) => Math.round(u.valToPos(bound, "x", true)));
   data.x.forEach((_, index) => {
-    const width = Math.max(xs[index + 1] - xs[index], 1), levels = levelsAt(index);
+    const width = Math.max(xs[index + 1] - xs[index], 1),
+      levels = levelsAt(index);
     const [low, high] = [data.min[index], data.max[index]];
     const top = (bin) => {
       const share = bin / levels.length;
@@ -67,14 +83,17 @@ function paintDensity(ctx, u, bounds, data, levelsAt, toUnit) {
     });
     ctx.globalAlpha = 1;
     ctx.fillStyle = red;
-    if (data.non_finite[index]) ctx.fillRect(xs[index], u.bbox.top, Math.max(width, 3 * dot), 6 * dot);
+    if (data.non_finite[index])
+      ctx.fillRect(xs[index], u.bbox.top, Math.max(width, 3 * dot), 6 * dot);
   });
 }
 
 function barPlot(levels, low, high) {
   const constant = low === high;
   const scale = unitScale(...rangeOf([low, high], false), { count: 4 });
-  const heights = constant ? [0, 0, 0, 0, 1, 0, 0, 0, 0] : Array.from(levels, (level) => (level / 255) ** 2);
+  const heights = constant
+    ? [0, 0, 0, 0, 1, 0, 0, 0, 0]
+    : Array.from(levels, (level) => (level / 255) ** 2);
   const paint = (ctx, u) => {
     const left = (bin) => Math.round(u.valToPos(bin / heights.length, "x", true));
     const floor = u.bbox.top + u.bbox.height;

@@ -3,44 +3,95 @@
 function healthCard(browser) {
   const { state, headline, remarks, findings, notes } = RUN.health;
   const finding = ({ kind, where, step, message }) => {
-    const place = browser.find(where) == null
-      ? where : el("button.link", { onclick: () => browser.select(where, step) }, where);
-    return el("li", {}, el("b", {}, kind.replaceAll("_", " ")), where && " in ", place,
-      el("span.muted", {}, ` at step ${formatCount(step)}`), el("div", {}, message));
+    const place =
+      browser.find(where) == null
+        ? where
+        : el("button.link", { onclick: () => browser.select(where, step) }, where);
+    return el(
+      "li",
+      {},
+      el("b", {}, kind.replaceAll("_", " ")),
+      where && " in ",
+      place,
+      el("span.muted", {}, ` at step ${formatCount(step)}`),
+      el("div", {}, message),
+    );
   };
   const sign = { good: "✓", doubtful: "!", bad: "!", unchecked: "?" }[state];
-  return el(`.card.health.is-${state}`, {},
+  return el(
+    `.card.health.is-${state}`,
+    {},
     el("h2", {}, el("span.sign", { ariaHidden: "true" }, sign), headline),
-    el(".scroll", {},
+    el(
+      ".scroll",
+      {},
       remarks.map((remark) => el("p.remark", {}, remark)),
       el("ul.findings", {}, findings.map(finding)),
-      notes.length > 0 && [el("h3", {}, "Notes"), el("ul.notes", {}, notes.map((note) => el("li", {}, note)))]));
+      notes.length > 0 && [
+        el("h3", {}, "Notes"),
+        el(
+          "ul.notes",
+          {},
+          notes.map((note) => el("li", {}, note)),
+        ),
+      ],
+    ),
+  );
 }
 
 function lossCard() {
   const { curves } = RUN.loss;
   if (!curves.length) {
-    return card("Loss", el(".absent", {}, "Not recorded. Pass the loss to monitor.step, or log it."));
+    return card(
+      "Loss",
+      el(".absent", {}, "Not recorded. Pass the loss to monitor.step, or log it."),
+    );
   }
   const log = curves.every((c) => c.min > 0) && curves.some((c) => c.max > 30 * c.min);
   const settings = { smoothing: 60, log, robust: true };
   const node = curveCard(RUN.loss, settings, 215 - 12 * Math.min(curves.length, 4));
   node.classList.add("loss");
-  node.firstChild.append(el("span.controls", {}, curveControls(settings, () => node)));
+  node.firstChild.append(
+    el(
+      "span.controls",
+      {},
+      curveControls(settings, () => node),
+    ),
+  );
   return node;
 }
 
 function overview(browser) {
   const settings = { relative: false, tall: false };
   const height = clamp(innerHeight - 545, 210, 460);
-  const maps = el(".maps", {}, RUN.heat_maps.map((map) => heatMapCard(map, settings, height, browser.select)));
-  const set = (name) => (value) => { settings[name] = value; redraw(maps); };
-  const crowded = RUN.heat_maps.some((map) => map.rows.length * ROW_HEIGHT + 45 > height);
-  const controls = RUN.heat_maps.some((map) => map.rows.length) && el(".controls", {},
-    el("span.muted.grow", {}, "Layers run from top to bottom in model order. Click a cell for its histograms."),
-    checkbox("Relative to each layer's median", false, set("relative")),
-    crowded && checkbox("Name every layer", false, set("tall")));
-  return [el(".top", {}, healthCard(browser), lossCard()), controls, maps];
+  const drawn = RUN.heat_maps.filter((map) => map.rows.length);
+  const absent = RUN.heat_maps
+    .filter((map) => !map.rows.length)
+    .map((map) => `${map.title} was not recorded: ${map.probe} measures it.`);
+  const maps = el(
+    ".maps",
+    {},
+    drawn.map((map) => heatMapCard(map, settings, height, browser.select)),
+  );
+  const set = (name) => (value) => {
+    settings[name] = value;
+    redraw(maps);
+  };
+  const crowded = drawn.some((map) => map.rows.length * ROW_HEIGHT + 45 > height);
+  const controls =
+    drawn.length > 0 &&
+    el(
+      ".controls",
+      {},
+      el(
+        "span.muted.grow",
+        {},
+        "Layers run from top to bottom in model order. Click a cell for its histograms.",
+      ),
+      checkbox("Relative to each layer's median", false, set("relative")),
+      crowded && checkbox("Name every layer", false, set("tall")),
+    );
+  return [el(".top", {}, healthCard(browser), lossCard()), controls, maps, muted(absent.join(" "))];
 }
 
 function sections() {
@@ -51,17 +102,29 @@ function sections() {
     const found = RUN.galleries.filter((gallery) => gallery.section === section);
     if (!found.length && !more.length) return [];
     const holder = el(".grid");
-    fillInPages(holder, [...found, ...more], 24, (item) => (item.slides ? galleryCard(item) : item));
+    fillInPages(holder, [...found, ...more], 24, (item) =>
+      item.slides ? galleryCard(item) : item,
+    );
     return [holder];
   };
-  const curves = (section, ...rest) => (charts(section).length ? curvePanel(charts(section), ...rest) : []);
+  const curves = (section, ...rest) =>
+    charts(section).length ? curvePanel(charts(section), ...rest) : [];
   const others = RUN.charts.filter((chart) => chart.section !== "scalars");
-  const log = RUN.log ? [el(".card.wide", {}, el("h3", {}, "The end of log.txt"), el("pre", {}, RUN.log))] : [];
+  const log = RUN.log
+    ? [el(".card.wide", {}, el("h3", {}, "The end of log.txt"), el("pre", {}, RUN.log))]
+    : [];
   return [
     ["overview", "Overview", overview(browser)],
     ["tensors", "Tensors", browser.panel],
     ["scalars", "Scalars", curves("scalars", { ...plain, smoothing: 60, robust: true }, others)],
-    ["erf", "Receptive field", grid("erf", charts("erf").map((chart) => curveCard(chart, plain, 220)))],
+    [
+      "erf",
+      "Receptive field",
+      grid(
+        "erf",
+        charts("erf").map((chart) => curveCard(chart, plain, 220)),
+      ),
+    ],
     ["samples", "Samples", grid("samples")],
     ["matrices", "Matrices and points", grid("matrices")],
     ["memory", "Memory", curves("memory", { ...plain })],
@@ -72,26 +135,48 @@ function sections() {
 }
 
 function buildPage() {
-  const root = document.documentElement, system = matchMedia("(prefers-color-scheme: dark)");
-  const setTheme = (dark) => { root.dataset.theme = dark ? "dark" : "light"; redraw(document.body); };
+  const root = document.documentElement,
+    system = matchMedia("(prefers-color-scheme: dark)");
+  const setTheme = (dark) => {
+    root.dataset.theme = dark ? "dark" : "light";
+    redraw(document.body);
+  };
   setTheme(system.matches);
   system.onchange = () => setTheme(system.matches);
 
   const parts = sections();
-  const toggle = el("button", { onclick: () => setTheme(root.dataset.theme !== "dark") }, "Light / dark");
+  const toggle = el(
+    "button",
+    { onclick: () => setTheme(root.dataset.theme !== "dark") },
+    "Light / dark",
+  );
   document.body.append(
-    el("nav", {}, el("b", {}, "layerscope"), parts.map(([id, title]) => el("a", { href: `#${id}` }, title)), toggle),
-    el("main", {},
+    el(
+      "nav",
+      {},
+      el("b", {}, "layerscope"),
+      parts.map(([id, title]) => el("a", { href: `#${id}` }, title)),
+      toggle,
+    ),
+    el(
+      "main",
+      {},
       el("header", {}, el("h1", {}, RUN.title), el("span.muted", {}, RUN.facts.join(" · "))),
-      parts.map(([id, title, children]) => el("section", { id }, id !== "overview" && el("h2", {}, title), children))),
-    tooltip);
+      parts.map(([id, title, children]) =>
+        el("section", { id }, id !== "overview" && el("h2", {}, title), children),
+      ),
+    ),
+    tooltip,
+  );
 
   let width = root.clientWidth;
   addEventListener("resize", () => {
     if (root.clientWidth !== width) redraw(document.body);
     width = root.clientWidth;
   });
-  addEventListener("beforeprint", () => views.forEach((view, holder) => holder.isConnected && view.draw()));
+  addEventListener("beforeprint", () =>
+    views.forEach((view, holder) => holder.isConnected && view.draw()),
+  );
 }
 
 buildPage();

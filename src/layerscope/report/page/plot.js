@@ -2,24 +2,26 @@
 
 const FONT = "11px system-ui, sans-serif";
 const views = new Map();
-const whenSeen = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) {
-    if (isIntersecting && views.get(target)?.stale) views.get(target).draw();
-  }
-}, { rootMargin: "300px" });
+const whenSeen = new IntersectionObserver(
+  (entries) => {
+    for (const { target, isIntersecting } of entries) {
+      if (isIntersecting && target.ariaBusy) views.get(target)?.draw();
+    }
+  },
+  { rootMargin: "300px" },
+);
 
 /** An element that shows `make(width)`, which returns uPlot's options and data. */
 function plotView(height, make) {
-  const holder = el(".plot");
+  const holder = el(".plot", { ariaBusy: "true" });
   const view = {
-    stale: true,
     draw() {
       view.plot?.destroy();
       const [options, data] = make(holder.clientWidth);
       const size = { width: holder.clientWidth, height: options.height ?? height };
       holder.style.height = `${size.height}px`;
       view.plot = new uPlot({ legend: { show: false }, ...options, ...size }, data, holder);
-      view.stale = false;
+      holder.ariaBusy = null;
     },
   };
   holder.style.height = `${height}px`;
@@ -36,7 +38,7 @@ function redraw(root) {
       views.delete(holder);
       whenSeen.unobserve(holder);
     } else if (root.contains(holder)) {
-      view.stale = true;
+      holder.ariaBusy = "true";
       whenSeen.unobserve(holder);
       whenSeen.observe(holder);
     }
@@ -45,8 +47,13 @@ function redraw(root) {
 
 function axis(options) {
   return {
-    stroke: themeColour("muted"), font: FONT, labelFont: FONT, gap: 3,
-    grid: { stroke: themeColour("grid"), width: 1 }, ticks: { show: false }, ...options,
+    stroke: themeColour("muted"),
+    font: FONT,
+    labelFont: FONT,
+    gap: 3,
+    grid: { stroke: themeColour("grid"), width: 1 },
+    ticks: { show: false },
+    ...options,
   };
 }
 
@@ -59,9 +66,10 @@ function stepAxis(name, options = {}) {
 /** About `count` round numbers from `low` to `high`; for logarithms, whole ones where it can. */
 function roundTicks(low, high, count, log) {
   if (log && high - low < 2) {
-    const ticks = high - low < 0.8
-      ? roundTicks(10 ** low, 10 ** high, count, false)
-      : [0, 1, 2].flatMap((p) => [1, 2, 5].map((m) => m * 10 ** (Math.floor(low) + p)));
+    const ticks =
+      high - low < 0.8
+        ? roundTicks(10 ** low, 10 ** high, count, false)
+        : [0, 1, 2].flatMap((p) => [1, 2, 5].map((m) => m * 10 ** (Math.floor(low) + p)));
     return ticks.map(Math.log10).filter((tick) => tick >= low && tick <= high);
   }
   const rough = Math.max(high / count - low / count, log ? 1 : 0);
@@ -124,7 +132,8 @@ function valuesAt(u, event) {
 function cellBounds(first, last = first) {
   const end = first.length - 1;
   const inner = Array.from(first.slice(1), (x, i) => (x + last[i]) / 2);
-  const before = end ? inner[0] - last[0] : 0, after = end ? first[end] - inner[end - 1] : 0;
+  const before = end ? inner[0] - last[0] : 0,
+    after = end ? first[end] - inner[end - 1] : 0;
   return [first[0] - Math.max(before, 0.5), ...inner, last[end] + Math.max(after, 0.5)];
 }
 
@@ -142,14 +151,17 @@ function paintedPlot(bounds, yRange, options) {
   return [{ scales, series, ...options, cursor }, [[bounds[0], bounds.at(-1)], yRange]];
 }
 
-/** A colour function over 0 to 1, through the given "rrggbb" stops. */
+const channelsOf = (hex) => hex.match(/\w\w/g).map((pair) => parseInt(pair, 16));
+const css = (channels) => `rgb(${channels})`;
+
+/** A function from 0 to 1 to [red, green, blue], through the given "rrggbb" stops. */
 function ramp(stops) {
-  const channels = stops.split(" ").map((hex) => hex.match(/../g).map((c) => parseInt(c, 16)));
+  const channels = stops.split(" ").map(channelsOf);
   const colours = Array.from({ length: 256 }, (_, level) => {
     const place = (level / 255) * (channels.length - 1);
     const index = Math.min(Math.floor(place), channels.length - 2);
     const mix = (from, c) => Math.round(from + (channels[index + 1][c] - from) * (place - index));
-    return `rgb(${channels[index].map(mix)})`;
+    return channels[index].map(mix);
   });
   return (t) => colours[Math.round(clamp(t, 0, 1) * 255)];
 }

@@ -1,15 +1,26 @@
 // Images, sounds, matrices, point clouds, texts and tables, each with a slider over its steps.
 
 function galleryCard(gallery) {
-  const stage = el(".stage"), label = el("span.muted");
-  const angles = { yaw: 0.6, pitch: 0.45 }, last = gallery.slides.length - 1;
+  const stage = el(".stage"),
+    label = el("span.muted");
+  const angles = { yaw: 0.6, pitch: 0.45 },
+    last = gallery.slides.length - 1;
   const show = (index) => {
     const slide = gallery.slides[index];
-    stage.replaceChildren(slideView(slide, gallery.tag, angles), slide.remark ? muted(slide.remark) : "");
+    stage.replaceChildren(
+      slideView(slide, gallery.tag, angles),
+      slide.remark ? muted(slide.remark) : "",
+    );
     label.textContent = `${gallery.axis} ${formatCount(slide.x)}`;
-    if (last + 1 < gallery.count) label.append(` (${last + 1} of ${formatCount(gallery.count)} kept here)`);
+    if (last + 1 < gallery.count)
+      label.append(` (${last + 1} of ${formatCount(gallery.count)} kept here)`);
   };
-  const control = last > 0 && slider(last, last, (index) => { show(index); redraw(stage); });
+  const control =
+    last > 0 &&
+    slider(last, last, (index) => {
+      show(index);
+      redraw(stage);
+    });
   if (control) control.ariaLabel = gallery.axis;
   show(last);
   const node = card(gallery.tag, stage, el(".scrubber", {}, control, label));
@@ -38,41 +49,64 @@ function slideView(slide, tag, angles) {
 
 function tableView(columns, rows) {
   const numeric = columns.map((_, c) => rows.every((row) => /^[-+\d.,e%\s]*$/.test(row[c])));
-  const line = (name, cells) => el("tr", {}, cells.map((text, c) => el(numeric[c] ? `${name}.number` : name, {}, text)));
-  const body = el("tbody"), more = el("p.muted");
+  const line = (name, cells) =>
+    el(
+      "tr",
+      {},
+      cells.map((text, c) => el(numeric[c] ? `${name}.number` : name, {}, text)),
+    );
+  const body = el("tbody"),
+    more = el("p.muted");
   const show = (found) => {
     body.replaceChildren(...found.slice(0, 1000).map((row) => line("td", row)));
-    more.textContent = found.length > 1000 ? `The first 1,000 of ${formatCount(found.length)} rows. Search for the others.` : "";
+    more.textContent =
+      found.length > 1000
+        ? `The first 1,000 of ${formatCount(found.length)} rows. Search for the others.`
+        : "";
   };
   show(rows);
-  const search = rows.length > 15
-    && searchBox("Search rows", (matches) => show(rows.filter((row) => matches(row.join(" ")))));
+  const search =
+    rows.length > 15 &&
+    searchBox("Search rows", (matches) => show(rows.filter((row) => matches(row.join(" ")))));
   const table = el("table.rows", {}, el("thead", {}, line("th", columns)), body);
   return el("div", {}, search, el(".scroll", {}, table), more);
 }
 
 /** A point cloud with z upwards, which turns when it is dragged. */
 function pointsView(slide, angles) {
-  const positions = numbers(slide.positions), colours = slide.colors && numbers(slide.colors);
+  const positions = numbers(slide.positions),
+    colours = slide.colors && numbers(slide.colors);
   const ranges = [0, 1, 2].map((c) => sortedFinite(positions.filter((_, i) => i % 3 === c)));
   const centre = ranges.map((values) => values[0] / 2 + values.at(-1) / 2);
   const points = Array.from({ length: positions.length / 3 }, (_, i) => {
     const place = centre.map((middle, c) => positions[3 * i + c] - middle);
     const height = 0.5 + (place[2] / (ranges[2].at(-1) - ranges[2][0]) || 0);
-    return { place, colour: colours ? `rgb(${colours.subarray(3 * i, 3 * i + 3)})` : VIRIDIS(height) };
+    return { place, colour: css(colours ? colours.subarray(3 * i, 3 * i + 3) : VIRIDIS(height)) };
   });
   const radius = points.reduce((most, { place }) => Math.max(most, Math.hypot(...place)), 0) || 1;
-  const side = 640, size = clamp(240 / Math.sqrt(points.length), 3, 10);
+  const side = 640,
+    size = clamp(240 / Math.sqrt(points.length), 3, 10);
   const canvas = el("canvas.cloud", { width: side, height: side, title: "Drag to turn" });
   const draw = () => {
-    const ctx = canvas.getContext("2d"), zoom = (0.47 * side) / radius, { sin, cos } = Math;
+    const ctx = canvas.getContext("2d"),
+      zoom = (0.47 * side) / radius,
+      { sin, cos } = Math;
     const project = ([x, y, z]) => {
-      const across = x * cos(angles.yaw) - y * sin(angles.yaw), away = x * sin(angles.yaw) + y * cos(angles.yaw);
+      const across = x * cos(angles.yaw) - y * sin(angles.yaw),
+        away = x * sin(angles.yaw) + y * cos(angles.yaw);
       const up = z * cos(angles.pitch) + away * sin(angles.pitch);
-      return [side / 2 + zoom * across, side / 2 - zoom * up, away * cos(angles.pitch) - z * sin(angles.pitch)];
+      return [
+        side / 2 + zoom * across,
+        side / 2 - zoom * up,
+        away * cos(angles.pitch) - z * sin(angles.pitch),
+      ];
     };
     ctx.clearRect(0, 0, side, side);
-    Object.assign(ctx, { strokeStyle: "#8889", fillStyle: "#888", font: "22px system-ui, sans-serif" });
+    Object.assign(ctx, {
+      strokeStyle: "#8889",
+      fillStyle: "#888",
+      font: "22px system-ui, sans-serif",
+    });
     [..."xyz"].forEach((name, c) => {
       const [x, y] = project([0, 1, 2].map((other) => (other === c ? radius : 0)));
       ctx.stroke(new Path2D(`M${side / 2} ${side / 2}L${x} ${y}`));

@@ -3,43 +3,61 @@
 /** The panel's elements, and `select(name, step)`, which also takes a module for its parameter. */
 function tensorBrowser() {
   const tensors = new Map();
-  const entry = (name) => tensors.get(name) ?? tensors.set(name, { charts: [], distributions: [] }).get(name);
+  const entry = (name) =>
+    tensors.get(name) ?? tensors.set(name, { charts: [], distributions: [] }).get(name);
   RUN.heat_maps.forEach((map) => map.rows.forEach(entry));
   RUN.distributions.forEach((found) => entry(found.tensor).distributions.push(found));
   RUN.charts.forEach((chart) => chart.tensor != null && entry(chart.tensor).charts.push(chart));
 
   const names = [...tensors.keys()];
   const settings = { smoothing: 0, log: false, robust: true };
-  const list = el(".names"), detail = el(".detail"), heading = el("h3.chosen");
+  const list = el(".names"),
+    detail = el(".detail"),
+    heading = el("h3.chosen");
   let chosen = null;
 
   const mark = () => {
-    for (const button of list.children) button.ariaCurrent = button.title === chosen ? "true" : null;
+    for (const button of list.children)
+      button.ariaCurrent = button.title === chosen ? "true" : null;
   };
   const show = (name, step) => {
     const { charts, distributions } = tensors.get(name);
     heading.textContent = chosen = name;
     detail.replaceChildren(
       ...distributions.map((found) => distributionCard(found, settings, step)),
-      el(".grid.small", {}, charts.map((chart) => curveCard(chart, settings, 150))));
+      el(
+        ".grid.small",
+        {},
+        charts.map((chart) => curveCard(chart, settings, 150, chart.title.split("/")[0])),
+      ),
+    );
     mark();
   };
-  const choose = (name, step) => { show(name, step); redraw(detail); };
+  const choose = (name, step) => {
+    show(name, step);
+    redraw(detail);
+  };
   const fill = (found) => {
-    const button = (name) => el("button", { title: name, onclick: () => choose(name) }, shorten(name, 36));
+    const labels = shorten(found, 37);
+    const button = (name, i) =>
+      el("button", { title: name, onclick: () => choose(name) }, labels[i]);
     fillInPages(list, found, 2000, button);
     mark();
   };
   const search = searchBox(`Search ${formatCount(names.length)} tensors`, (matches) => {
     const found = names.filter((name) => {
       const { charts, distributions } = tensors.get(name);
-      return matches([name, ...distributions.map((d) => d.tag), ...charts.map((c) => c.title)].join(" "));
+      return matches(
+        [name, ...distributions.map((d) => d.tag), ...charts.map((c) => c.title)].join(" "),
+      );
     });
     fill(found);
-    const typed = search.value.trim(), best = tensors.has(typed) ? typed : found[0];
+    const typed = search.value.trim(),
+      best = tensors.has(typed) ? typed : found[0];
     if (best != null && best !== chosen) choose(best);
   });
-  const find = (name) => (tensors.has(name) ? name : names.find((other) => other.startsWith(`${name}.`)));
+  const find = (name) =>
+    tensors.has(name) ? name : names.find((other) => other.startsWith(`${name}.`));
   const select = (name, step) => {
     search.value = "";
     fill(names);
@@ -51,7 +69,17 @@ function tensorBrowser() {
   if (!names.length) return { panel: [], find, select };
   fill(names);
   show(names[0]);
-  const controls = el(".controls", {}, heading, curveControls(settings, () => detail));
-  const panel = el(".browser", {}, el(".card.side", {}, search, list), el("div", {}, controls, detail));
+  const controls = el(
+    ".controls",
+    {},
+    heading,
+    curveControls(settings, () => detail),
+  );
+  const panel = el(
+    ".browser",
+    {},
+    el(".card.side", {}, search, list),
+    el("div", {}, controls, detail),
+  );
   return { panel: [panel], find, select };
 }

@@ -1,0 +1,61 @@
+"""The run folder and its report behind a real monitor."""
+
+import pytest
+import torch
+from torch import nn
+
+import layerscope
+from layerscope import probes, report, sinks
+from layerscope.report.contents import gather
+from layerscope.report.heat_maps import NON_FINITE
+from layerscope.runs.snapshot import Snapshot
+
+
+def train(folder, steps, fail=False):
+    model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    chosen = [probes.GradientHistograms(every_n_steps=1), probes.WeightStats(every_n_steps=1)]
+    norms = []
+    with layerscope.watch(model, optimizer, probes=chosen, sinks=[folder]) as monitor:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss = model(torch.randn(8, 3)).square().mean()
+            loss.backward()
+            norms.append(model[0].weight.grad.double().norm().item())
+            optimizer.step()
+            monitor.step(loss)
+        if fail:
+            raise KeyError("the user's own")
+        monitor.epoch()
+    return norms
+
+
+def test_a_resumed_run_fills_the_heat_maps_in_model_order():
+    norms = train(sinks.RunFolder("run"), 3) + train(sinks.RunFolder("run"), 2)
+    run = layerscope.load_run("run")
+    assert (run.position.step, run.position.epoch, run.attempts) == (5, 2, 1)
+    gradients, updates, _ = gather(Snapshot(run.path)).heat_maps
+    assert gradients.rows == [f"{layer}.{kind}" for layer in "012" for kind in ("weight", "bias")]
+    assert gradients.first.tolist() == [0, 1, 2, 3, 4]
+    assert gradients.values[0].tolist() == pytest.approx(norms)
+    assert not (updates.states == NON_FINITE).any()
+
+
+def test_the_report_is_written_once_also_after_an_exception(monkeypatch):
+    written, write = [], report.write_report
+    monkeypatch.setattr(report, "write_report", lambda path: written.append(write(path)))
+    folder = sinks.RunFolder()
+    with pytest.raises(KeyError, match="the user's own"):
+        train(folder, 2, fail=True)
+    folder.close()
+    assert written == [folder.path / "report.html"]
+    assert "gradients/0.weight" in written[0].read_text(encoding="utf-8")
+
+    folder.clear("gradients/0.weight")
+    folder.close()
+    assert "gradients/0.weight" not in written[1].read_text(encoding="utf-8")
+
+
+def test_the_report_can_be_left_out():
+    train(sinks.RunFolder("run", report=False), 1)
+    assert [path.name for path in layerscope.load_run("run").path.iterdir()] == ["records.sqlite"]
