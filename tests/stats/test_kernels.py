@@ -34,6 +34,14 @@ def test_a_broken_numba_warns_once_and_falls_back(monkeypatch, tiny_blocks, thre
         check(summary, values, 64)
 
 
+def test_kernels_are_not_run_uncompiled(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
+    monkeypatch.delitem(sys.modules, "layerscope.stats.numba_kernels", raising=False)
+    values = torch.randn(100)
+    with pytest.warns(LayerscopeWarning, match="NUMBA_DISABLE_JIT is set"):
+        check(summarize(values), values, 64)
+
+
 def test_a_missing_numba_is_no_reason_to_warn(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
     values = torch.randn(100)

@@ -223,13 +223,26 @@ def test_a_sparse_tensor_is_coalesced_but_not_densified_or_changed():
     assert not sparse.is_coalesced()
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:(?!layerscope)")
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|quantize)")
 def test_nested_and_quantized_tensors():
     rows = [torch.randn(2, 3), torch.randn(4, 3)]
     for layout in (torch.strided, torch.jagged):
         check(summarize(torch.nested.nested_tensor(rows, layout=layout)), rows, 64)
     values = torch.tensor([-1.0, 0, 2.5])
     check(summarize(torch.quantize_per_tensor(values, 0.5, 3, torch.qint8)), values, 64)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("made_in_inference", [False, True])
+@pytest.mark.parametrize("read_in_inference", [False, True])
+def test_packed_layouts_across_inference_mode(made_in_inference, read_in_inference):
+    with torch.inference_mode(made_in_inference):
+        repeated = torch.sparse_coo_tensor([[0, 0]], [1.0, 2], (3,))
+        jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(1)], layout=torch.jagged)
+        values = [repeated, jagged, torch.eye(2).to_sparse_csr()]
+    with torch.inference_mode(read_in_inference):
+        summary = summarize(values, 3)
+    check(summary, torch.tensor([3, 0, 0, 1, 1, 1, 1, 0, 0, 1]), 3)
 
 
 def test_many_keys_of_many_sizes_keep_their_own_values():

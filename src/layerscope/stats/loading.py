@@ -32,7 +32,7 @@ def load(tensors: Sequence[Tensor], numel: int, scale: str) -> NDArray[Any]:
         # `out=` also keeps autocast from changing or refusing the dtype.
         source = torch.cat([tensor.flatten() for tensor in tensors], out=room)
     if is_ready(source, scale):
-        return in_memory_order(source).numpy().reshape(-1)
+        return in_memory_order(source).numpy(force=True).reshape(-1)
     narrow = scale == "linear" and (source.dtype == torch.float32 or source.itemsize <= 2)
     values = np.empty(numel, complex if source.is_complex() else np.float32 if narrow else float)
     torch.from_numpy(values).view(source.shape).copy_(source)

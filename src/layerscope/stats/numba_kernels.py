@@ -33,6 +33,9 @@ from layerscope.stats.rows import (
     Integers,
 )
 
+if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    raise ImportError("NUMBA_DISABLE_JIT is set, so the kernels would run as plain Python")
+
 Array = NDArray[Any]
 
 _RUN = 512  # values that go through one loop and then the next, while they are in the L1 cache

@@ -33,18 +33,19 @@ def pieces_of(owner: int, key: object, values: object) -> list[Piece]:
         )
     if values.is_meta:
         raise ValueError(f"{key!r} is on the meta device, so it has no values to summarize")
-    tensor = values.detach()
+    if values.layout is not torch.strided or values.is_nested or values.is_quantized:
+        # Torch fails to take some of these apart in a mode other than the one that made them.
+        with torch.inference_mode(values.is_inference()):
+            return _unpacked(owner, key, values.detach())
+    numel = values.numel()
+    return [Piece(owner, values.detach(), numel)] if numel else []
+
+
+def _unpacked(owner: int, key: object, tensor: Tensor) -> list[Piece]:
     if tensor.is_nested:
         return pieces_of(owner, key, tensor.unbind())
     if tensor.is_quantized:
-        tensor = tensor.dequantize()
-    elif tensor.layout is not torch.strided:
-        return _stored_and_implicit(owner, key, tensor)
-    numel = tensor.numel()
-    return [Piece(owner, tensor, numel)] if numel else []
-
-
-def _stored_and_implicit(owner: int, key: object, tensor: Tensor) -> list[Piece]:
+        return pieces_of(owner, key, tensor.dequantize())
     if tensor.is_mkldnn:
         return pieces_of(owner, key, tensor.to_dense())
     # Entries that repeat an index add up to one value.
