@@ -67,10 +67,32 @@ def test_a_scripted_module_is_nested_by_module():
         "blocks.1.conv",
     ]
     assert ancestors(graph, "output") >= {"image", *dict(model.named_parameters())}
+    assert [op for op, scope in steps(graph) if not scope] == ["input", "mean", "output"]
     assert node(graph, "head.weight").shapes == ((3, 4),)
     assert node(graph, "blocks.0.norm.running_var").op == "buffer"
     assert (graph.layers[0].kind, graph.layers[0].parameter_count) == ("ResidualNet", 359)
     assert trace_graph(model, images()) == graph
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(2, 2), nn.Sequential(nn.BatchNorm1d(2))
+
+    def forward(self, x):
+        if x.sum() > 0:
+            x = self.left(x)
+        if self.training:
+            x = self.right(x).sin()
+        return x
+
+
+def test_operations_inside_branches_keep_their_modules():
+    graph = checked(script_graph(torch.jit.script(nn.Sequential(nn.Sequential(Gated())))))
+    expected = {("linear", "0.0.left"), ("batch_norm", "0.0.right.0"), ("sin", "0.0")}
+    assert expected <= set(steps(graph))
+    assert {n.scope for n in graph.nodes} == {"", "0.0", "0.0.left", "0.0.right.0"}
+    assert {n.scope for n in graph.nodes if n.op == "RaiseException"} == {"0.0.right.0"}
 
 
 def test_a_traced_module_has_shapes():

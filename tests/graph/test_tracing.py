@@ -62,6 +62,7 @@ def test_nodes_have_scopes_shapes_dtypes_and_settings():
     mean = node(graph, "mean")
     assert (mean.scope, mean.shapes, mean.dtypes) == ("", ((2, 4),), ("float64",))
     assert mean.attributes == {"arguments": "_, (2, 3)"}
+    assert graph.layers[-1].description == "in_features=4, out_features=3, bias=True"
     weight = node(graph, "head.weight")
     assert (weight.op, weight.scope, weight.shapes) == ("parameter", "head", ((3, 4),))
 

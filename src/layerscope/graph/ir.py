@@ -20,12 +20,14 @@ _WRITE = re.compile(r"[^(]+\([\w\[\]]+\(a!")
 class Value:
     """What stands for one of the IR's values.
 
-    `nodes` made it. A small constant is only `text`, and a module or a weight has a dotted `path`.
+    `nodes` made it. A small constant is only `text`, and a module or its plain attribute has a
+    dotted `path`. `module` is the module whose code made it.
     """
 
     nodes: tuple[str, ...] = ()
     text: str = "_"
     path: str | None = None
+    module: str = ""
 
 
 @dataclass
@@ -63,13 +65,17 @@ class Reader:
             op, sources, name=name, scope=self.scope, attributes=facts, **_types([value])
         )
 
-    def _block(self, block: Any, given: Sequence[Value], facts: Mapping[str, str]) -> list[Value]:
+    def _block(
+        self, block: Any, given: Sequence[Value], facts: Mapping[str, str], outer: str = ""
+    ) -> list[Value]:
         self._bind(block.inputs(), given)
         for node in block.nodes():
-            self._bind(node.outputs(), self._node(node, facts))
+            module = self._module_of(node, outer)
+            results = self._node(node, facts, module)
+            self._bind(node.outputs(), [replace(value, module=module) for value in results])
         return self._look_up(block.outputs())
 
-    def _node(self, node: Any, facts: Mapping[str, str]) -> list[Value]:
+    def _node(self, node: Any, facts: Mapping[str, str], module: str) -> list[Value]:
         kind, inputs = node.kind(), self._look_up(node.inputs())
         outputs = list(node.outputs())
         if kind == "prim::Constant" and not _is_tensor(outputs[0]):
@@ -83,18 +89,18 @@ class Reader:
         sources = [name for value in inputs for name in value.nodes]
         if kind == "prim::If":
             for branch, block in zip(("if", "else"), node.blocks(), strict=True):
-                results = self._block(block, [], {**facts, "block": branch})
+                results = self._block(block, [], {**facts, "block": branch}, module)
                 sources += [name for value in results for name in value.nodes]
         else:
             for block in node.blocks():
                 # A loop's body takes a counter, then the values that follow the count and the
                 # condition. The edge back to its start is left out, to keep the graph acyclic.
                 given = [Value(), *inputs[2:]] if kind == "prim::Loop" else []
-                results = self._block(block, given, {**facts, "block": _op(kind).lower()})
+                results = self._block(block, given, {**facts, "block": _op(kind).lower()}, module)
                 sources += [name for value in results for name in value.nodes]
         if any(value.text not in ("_", "None") for value in inputs):
             facts = {**facts, "arguments": shortened(", ".join(value.text for value in inputs))}
-        scope = self._scope_of(node)
+        scope = _nested(self.scope, module)
         name = self.builder.add(
             _op(kind), sources, scope=scope, attributes=facts, **_types(outputs)
         )
@@ -132,9 +138,22 @@ class Reader:
         self._groups[kind] += 1
         return inner._block(node.g("Subgraph"), inputs, {})
 
-    def _scope_of(self, node: Any) -> str:
-        steps = _MODULE_STEP.findall(node.getModuleHierarchy())
-        return _nested(self.scope, ".".join(step for step in steps if step not in _NO_MODULE))
+    def _module_of(self, node: Any, outer: str) -> str:
+        """The module that runs `node`, inside a block of the module `outer`.
+
+        Inlining cuts steps out of the path of some branches and of the nodes in them. A branch's
+        condition has the whole path.
+        """
+        steps = [s for s in _MODULE_STEP.findall(node.getModuleHierarchy()) if s not in _NO_MODULE]
+        if node.kind() == "prim::If":
+            condition = self._look_up(node.inputs())[0].module.split(".")
+            if condition[: len(steps)] == steps:
+                steps = condition
+        for step in outer.split("."):
+            if steps[:1] != [step]:
+                break
+            del steps[0]
+        return _nested(outer, ".".join(steps))
 
     def _bind(self, values: Iterable[Any], meanings: Sequence[Value]) -> None:
         for value, meaning in zip(values, meanings, strict=False):

@@ -11,6 +11,7 @@ from layerscope import errors
 from layerscope.graph.calls import positional_names
 from layerscope.hooks.names import unwrap
 
+_USUAL_NAMES = ("criterion", "loss", "loss_fn")
 _USUAL_KEYS = ("target", "targets", "label", "labels", "y")
 
 
@@ -29,6 +30,20 @@ def find_loss(name: str, model: nn.Module | None = None) -> Callable[..., Any]:
     if not callable(found):
         raise TypeError(f"loss={name!r} names a {type(found).__name__}, which cannot be called")
     return found() if isinstance(found, type) else found
+
+
+def own_loss(model: nn.Module) -> nn.Module:
+    """The one child of `model` that is a loss, going by its name or its class's."""
+    found = {
+        name: child
+        for name, child in unwrap(model).named_children()
+        if (type(child).__name__.endswith("Loss") or name in _USUAL_NAMES)
+    }
+    if len(found) != 1:
+        held = f"several loss modules ({', '.join(found)})" if found else "no loss module"
+        example = next(iter(found), "torch.nn.functional.cross_entropy")
+        raise ValueError(f"the model holds {held}. Name the loss, as in loss={example!r}")
+    return found.popitem()[1]
 
 
 def find_target(loss: Callable[..., Any], batch: Any, key: str | int | None) -> Any:

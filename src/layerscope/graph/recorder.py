@@ -17,6 +17,7 @@ from layerscope.hooks import names
 from layerscope.hooks.handles import Hooks
 from layerscope.hooks.structure import dotted, tensors_in
 
+_COPIES = frozenset({"detach", "clone"})
 _EXPORTS = frozenset({"numpy", "array", "tolist"})
 _IMPORTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 # These return no tensor but hand its values to Python, as a data-dependent branch does.
@@ -104,6 +105,8 @@ class Recorder:
         result = function(*args, **kwargs)
 
         op = calls.op_name(function)
+        if op in _COPIES and not self.scopes.stack and self._is_stranger(inputs[0]):
+            return result  # the caller copies an input, so the copy is the input
         written = written or [t for t, count in counts if calls.write_count(t) != count]
         if "dropout" in op and not written and inputs and result is inputs[0]:
             # In eval mode dropout returns its very input. A view lets it keep its place in the
@@ -177,6 +180,9 @@ class Recorder:
             node = self._add("constant", [], [tensor], {})
         self._flow.existed(tensor, node)
         return node
+
+    def _is_stranger(self, tensor: Tensor) -> bool:
+        return self._flow.producer(tensor) is None and id(tensor) not in self._named
 
     def _name(self, op: str, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():

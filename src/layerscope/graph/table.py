@@ -6,7 +6,8 @@ from layerscope.graph.builder import Shape
 from layerscope.graph.tree import reason_of
 from layerscope.records import Graph, Layer, Table
 
-_COLUMNS = ("Layer", "Type", "Output", "Parameters", "Own parameters", "Description")
+# Descriptions stay in the graph: a further wide column makes TensorBoard break words in all others.
+_COLUMNS = ("Layer", "Type", "Output", "Parameters", "Own parameters")
 _SHAPES_SHOWN = 4
 
 
@@ -15,12 +16,12 @@ def layer_table(graph: Graph, tag: str = "model/summary") -> Table:
 
     >>> import torch
     >>> from layerscope.graph import trace_graph
-    >>> layer_table(trace_graph(torch.nn.Linear(3, 2), torch.ones(5, 3))).rows[0][:5]
+    >>> layer_table(trace_graph(torch.nn.Linear(3, 2), torch.ones(5, 3))).rows[0]
     ('(model)', 'Linear', '[5, 2]', '8', 'weight [2, 3], bias [2]')
     """
     rows = [_row(layer) for layer in graph.layers]
     if (reason := reason_of(graph)) is not None:
-        rows.insert(0, ("(note)", "", "", "", "", f"Module tree only: {reason}"))
+        rows.insert(0, ("(note)", "", "", "", f"Module tree only: {reason}"))
     return Table(tag, _COLUMNS, tuple(rows))
 
 
@@ -31,7 +32,6 @@ def _row(layer: Layer) -> tuple[str, ...]:
         _shapes(layer.output_shapes),
         f"{layer.parameter_count:,}",
         ", ".join(f"{name} {_shapes([shape])}" for name, shape in layer.parameters),
-        layer.description,
     )
 
 

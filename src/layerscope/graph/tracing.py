@@ -91,12 +91,13 @@ class Tracer:
         for name, value in (("forward", forward), ("loss", loss)):
             if value is not None and not callable(value):
                 raise TypeError(f"{name} must be callable, got {value!r}")
-        if forward is None or forward is model:
-            forward = names.unwrap(model)  # DDP's own forward would talk to the other ranks
+        root = names.unwrap(model)  # DDP's own forward would talk to the other ranks
+        forward = root if forward is None or forward is model else forward
+        is_plain = forward is root and loss is None and not self.backward
         job = _Job(model, forward, tuple(args), dict(kwargs or {}), loss, target)
         try:
-            if isinstance(forward, ScriptModule) and loss is None and not self.backward:
-                return self._read(forward)
+            if isinstance(root, ScriptModule) and is_plain:
+                return self._read(root)
             return self._run(job, differentiate=False)
         except Exception as error:
             if self.strict:

@@ -9,7 +9,7 @@ from torch.jit import ScriptModule
 from layerscope import errors, options
 from layerscope.context.target import Target
 from layerscope.graph import Tracer, executor_graph, layer_table, reason_of
-from layerscope.graph.losses import find_loss, find_target
+from layerscope.graph.losses import find_loss, find_target, own_loss
 from layerscope.graph.tracing import MAX_OPERATIONS
 from layerscope.graph.tree import module_tree
 from layerscope.hooks.example import Example
@@ -26,7 +26,7 @@ class ModelGraph(Probe):
 
     Args:
         depth: Show each module that is this many names deep as one node. None shows operations.
-        loss: Add the loss. True takes the loss module that the step called. A string names a
+        loss: Add the loss. True takes the loss module that the model holds. A string names a
             submodule or method of the model, or is an import path. A callable is used as it is.
             It is called as `loss(output, target)`, or with the whole batch if its second
             parameter is named `batch`.
@@ -68,6 +68,12 @@ class ModelGraph(Probe):
         graph = self._graph(target, example)
         if (reason := reason_of(graph)) is not None:
             self.tell(target, f"the graph shows only the module tree: {reason}")
+        elif example.has_gaps:
+            self.tell(
+                target,
+                "the step computes between its calls of submodules, and the graph shows those "
+                "results as inputs. Give the model a forward method to see them.",
+            )
         table = layer_table(graph, self.tag("model", "summary"))
         if self.executor:  # a run shows one graph, so this one is kept for want of a plan
             self._held = graph
@@ -108,14 +114,13 @@ class ModelGraph(Probe):
 
     def _with_loss(self, target: Target, example: Example) -> Graph:
         tracer = replace(self._tracer(), strict=True)
-        if isinstance(self.loss, bool):
-            if example.with_loss is None:
-                raise ValueError(
-                    "the step called no loss module of the model. Name the function, as in "
-                    "loss='torch.nn.functional.cross_entropy'"
-                )
-            return tracer.trace(target.model, forward=example.with_loss)
-        loss = find_loss(self.loss, target.model) if isinstance(self.loss, str) else self.loss
+        loss = self.loss
+        if isinstance(loss, bool):
+            if example.with_loss is not None:
+                return tracer.trace(target.model, forward=example.with_loss)
+            loss = own_loss(target.model)
+        elif isinstance(loss, str):
+            loss = find_loss(loss, target.model)
         return tracer.trace(
             target.model,
             example.args,
