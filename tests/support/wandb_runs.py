@@ -1,13 +1,12 @@
 """Start offline W&B runs, and read their transaction logs back without layerscope."""
 
 import json
-import os
 import struct
 from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
+import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -25,7 +24,8 @@ def offline_run(directory, **options):
     settings = wandb.Settings(
         console="off", disable_git=True, x_disable_stats=True, x_disable_meta=True, silent=True
     )
-    with mock.patch.dict(os.environ, WANDB_DATA_DIR=str(directory / "staging")):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_DATA_DIR", str(directory / "staging"))
         run = wandb.init(dir=directory, mode="offline", settings=settings, **options)
         try:
             yield run
@@ -92,8 +92,8 @@ class Run:
 
     def axis(self, tag):
         """The key that W&B plots the tag against."""
-        globs = [name for name in self.metrics if name.endswith("*") and tag.startswith(name[:-1])]
-        names = [tag] if tag in self.metrics else globs
+        patterns = [tag, *(f"{tag[:length]}*" for length in range(len(tag), -1, -1))]
+        names = [name for name in patterns if name in self.metrics]
         return (self.metrics[names[0]].step_metric if names else "") or "_step"
 
     def values(self, tag, kind=None):

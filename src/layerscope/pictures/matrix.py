@@ -32,7 +32,9 @@ def draw_matrix(record: Matrix) -> NDArray[np.uint8]:
     )
     axes = figure.add_subplot()
 
-    values = np.ma.masked_invalid(record.values).clip(-_DRAWABLE, _DRAWABLE)
+    values = np.ma.masked_array(
+        record.values.clip(-_DRAWABLE, _DRAWABLE), ~np.isfinite(record.values)
+    )
     low, high = (values.min(), values.max()) if values.count() else (0.0, 1.0)
     colours = "Blues"
     if low < 0 < high:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 
 from layerscope.pictures.matrix import draw_matrix
 from layerscope.pictures.points import draw_points
@@ -32,6 +33,7 @@ class Encoder:
         self._logdir = logdir
         self._passages = Passages()
         self._graphs: dict[str, Graph] = {}
+        self._graph_versions = count(1)
         self._hparams = HParams({})
         self._hparams_are_due = False
 
@@ -74,7 +76,7 @@ class Encoder:
         if parts:
             yield wire.event(frame.x, b"".join(parts))
         if has_graph:
-            yield graph_event(self._graphs.values())
+            yield graph_event(self._graphs.values(), next(self._graph_versions))
 
     def held_back(self) -> Iterator[bytes]:
         """The events that were waiting for more."""

@@ -58,11 +58,13 @@ def newest_open_file(logdir: str) -> EventFile | None:
 
 
 def _file_behind(thread: Any) -> "_TorchFile | _TensorboardXFile | None":
-    kind = {"_AsyncWriterThread": _TorchFile, "_EventLoggerThread": _TensorboardXFile}
-    try:
-        return kind[type(thread).__name__](thread)
-    except (KeyError, AttributeError):
-        return None
+    with suppress(AttributeError):
+        match type(thread).__name__:
+            case "_AsyncWriterThread":
+                return _TorchFile(thread)
+            case "_EventLoggerThread":
+                return _TensorboardXFile(thread)
+    return None
 
 
 def _deleted(path: str) -> FileNotFoundError:

@@ -14,14 +14,17 @@ from layerscope.sinks.texts import encodable
 _PRODUCER_VERSION = 22
 
 
-def graph_event(graphs: Iterable[Graph]) -> bytes:
-    """A serialized event with the graphs side by side, each in a box named by its prefix."""
+def graph_event(graphs: Iterable[Graph], version: int) -> bytes:
+    """A serialized event with the graphs side by side, each in a box named by its prefix.
+
+    Of two graphs at one step TensorBoard's loaders show different ones, so `version` is the step.
+    """
     definition = GraphDef()
     definition.versions.producer = _PRODUCER_VERSION
     taken: set[str] = set()
     for graph in graphs:
         _add_graph(definition, graph, taken)
-    event = Event(wall_time=time.time(), graph_def=definition.SerializeToString())
+    event = Event(wall_time=time.time(), step=version, graph_def=definition.SerializeToString())
     return event.SerializeToString()
 
 

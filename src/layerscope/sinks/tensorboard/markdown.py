@@ -12,24 +12,32 @@ _MARKUP = re.compile(r"[\\`*\[\]|]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 
 
 def markdown(passages: Iterable[Passage]) -> str:
-    """Texts and findings as code blocks, which keep their spacing, and tables as tables."""
+    """Tables as tables, a line of prose as a paragraph, and other text as a code block."""
     return "\n\n".join(_table(p) if isinstance(p, Table) else _block(plain(p)) for p in passages)
 
 
+def paragraph(text: str) -> str:
+    """Markdown leaves a block of HTML alone."""
+    return f"<p>{html.escape(encodable(text), quote=False)}</p>"
+
+
 def _block(text: str) -> str:
+    if text.rstrip(" ") == " ".join(
+        text.split()
+    ):  # no spacing to keep, and a code block would not wrap
+        return paragraph(text)
     longest = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(3, longest + 1)
     return f"{fence}\n{text}\n{fence}"
 
 
 def _table(table: Table) -> str:
-    rows = [map(inline, table.columns), ["---"] * len(table.columns)]
-    rows += [map(inline, row) for row in table.rows]
+    rows = [map(_cell, table.columns), ["---"] * len(table.columns)]
+    rows += [map(_cell, row) for row in table.rows]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def inline(text: str) -> str:
-    """Text for a table's cell or a caption."""
+def _cell(text: str) -> str:
     text = _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", html.escape(encodable(text), quote=False))
     text = re.sub(r"^ +", lambda indent: "&nbsp;" * len(indent[0]), text)
     return re.sub(r"\r\n?|\n", "<br>", text)

@@ -31,12 +31,9 @@ class TensorBoard:
         self._borrowed: Any = None
         if isinstance(logdir_or_writer, str | os.PathLike):
             self._logdir = _checked_folder(os.fspath(logdir_or_writer))
-        elif hasattr(logdir_or_writer, "file_writer") and hasattr(logdir_or_writer, "get_logdir"):
-            self._borrowed = logdir_or_writer
-            self._logdir = str(logdir_or_writer.get_logdir())
-        elif hasattr(logdir_or_writer, "file_writer") and hasattr(logdir_or_writer, "logdir"):
-            self._borrowed = logdir_or_writer
-            self._logdir = str(logdir_or_writer.logdir)
+        elif hasattr(logdir_or_writer, "file_writer"):
+            writer = self._borrowed = logdir_or_writer
+            self._logdir = str(writer.log_dir if hasattr(writer, "log_dir") else writer.logdir)
         else:
             raise TypeError(
                 "logdir_or_writer must be a folder, a URL or a SummaryWriter (a Lightning logger's "

@@ -15,7 +15,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from layerscope.pictures.encoding import png_bytes, wav_bytes
 from layerscope.records import Audio, HParams, Points
-from layerscope.sinks.tensorboard.markdown import inline
+from layerscope.sinks.tensorboard.markdown import paragraph
 from layerscope.sinks.texts import encodable
 
 
@@ -30,7 +30,7 @@ def image(tag: str, pixels: NDArray[np.uint8], caption: str = "") -> bytes:
     )
     if not caption:
         return _summary(tag, image=content)
-    description = f"<p>{inline(caption)}</p>"
+    description = paragraph(caption)
     return _summary(tag, image=content, metadata=SummaryMetadata(summary_description=description))
 
 

@@ -86,7 +86,9 @@ def _checksum(data: bytes) -> bytes:
 @cache
 def _crc32c() -> Callable[[bytes], int]:
     try:
-        from google_crc32c import value as crc32c
+        import google_crc32c
     except ImportError:
         from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c
-    return crc32c
+
+        return crc32c
+    return google_crc32c.value

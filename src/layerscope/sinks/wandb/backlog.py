@@ -2,6 +2,7 @@
 
 import marshal
 import tempfile
+import time
 from collections import deque
 from dataclasses import dataclass, replace
 from itertools import count
@@ -11,7 +12,7 @@ from layerscope.sinks.wandb.rows import MOST_ROW_BYTES, Row
 
 MOST_MEMORY_BYTES = 16 * 2**20
 MOST_BYTES = 2**30
-_ENTRY_BYTES = 400  # what a waiting row costs in memory, wherever its cells are
+_MOST_ROWS = 100_000  # each takes some memory, wherever its cells are
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class _Entry:
     row: Row  # without its cells
     cells: bytes | Path
     size: int
+    arrival: float
 
 
 class Backlog:
@@ -40,8 +42,13 @@ class Backlog:
         return self._entries[0].row.step
 
     @property
+    def seconds_waited(self) -> float:
+        """How long the oldest row has waited."""
+        return time.monotonic() - self._entries[0].arrival
+
+    @property
     def is_full(self) -> bool:
-        return self._total > MOST_BYTES or len(self._entries) * _ENTRY_BYTES > 2 * MOST_MEMORY_BYTES
+        return self._total > MOST_BYTES or len(self._entries) > _MOST_ROWS
 
     def push(self, row: Row) -> None:
         data = marshal.dumps(row.cells)
@@ -53,7 +60,7 @@ class Backlog:
             cells = Path(self._folder.name, str(next(self._numbers)))
             cells.write_bytes(data)
         self._total += len(data)
-        self._entries.append(_Entry(replace(row, cells={}), cells, len(data)))
+        self._entries.append(_Entry(replace(row, cells={}), cells, len(data), time.monotonic()))
 
     def pop(self) -> list[Row]:
         """The oldest row, with those of the same step that fit into one W&B row with it."""

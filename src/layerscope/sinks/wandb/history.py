@@ -10,7 +10,6 @@ from layerscope.errors import warn
 from layerscope.sinks.wandb.rows import Row, value_of
 
 KEY_GUIDANCE = 10_000
-_MOST_SUMMARY_BYTES = 4_000_000  # the summary is uploaded as one row, under the same limit
 
 
 class History:
@@ -21,7 +20,6 @@ class History:
         self._log = log
         self._keys: set[str] = set()
         self._axes: dict[str, str] = {}
-        self._summary_bytes = 0
 
     def count_keys(self, row: Row) -> None:
         before = len(self._keys)
@@ -58,7 +56,5 @@ class History:
         if row.axis not in self._axes:
             self._run.define_metric(row.axis, hidden=True)
             self._axes[row.axis] = row.axis
-        self._summary_bytes += row.size // len(row.cells)
-        summary = "none" if self._summary_bytes > _MOST_SUMMARY_BYTES else None
-        self._run.define_metric(key, step_metric=row.axis, step_sync=False, summary=summary)
+        self._run.define_metric(key, step_metric=row.axis, step_sync=False)
         self._axes[key] = row.axis

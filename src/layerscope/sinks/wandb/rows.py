@@ -27,6 +27,8 @@ STEP_KEY = "layerscope/step"
 # W&B takes 25 MB a call, but its uploader drops a row of more than 10 MB, the user's part included.
 MOST_ROW_BYTES = 8_000_000
 _LONGEST_MEDIA_KEY = 100
+_RESERVED = re.compile(r"^$|^_(?=(step|timestamp|runtime|wandb)$)|\*")
+_NOT_IN_FILE_NAMES = re.compile(r'[\x00-\x1f\\:?"<>|]')
 _STYLE = "<style>pre{white-space:pre-wrap}td,th{padding:0 .6em;text-align:left}</style>"
 
 
@@ -85,8 +87,9 @@ def _cells(frame: Frame, passages: Passages) -> Iterator[tuple[str, Cell]]:
 
 
 def _points_cell(record: Points) -> Cell:
-    columns = [record.positions] if record.colors is None else [record.positions, record.colors]
-    points = np.hstack(columns).astype(np.float32)
+    points = record.positions.astype(np.float32)
+    if record.colors is not None:
+        points = np.hstack([points, record.colors.astype(np.float32)])
     points = points[np.isfinite(points).all(axis=1)]  # JSON has no NaN
     return "points", points.tobytes(), points.shape[1]
 
@@ -112,15 +115,13 @@ def _html(passage: Passage) -> str:
 @lru_cache(maxsize=2**16)
 def key_of(tag: str) -> str:
     """The tag itself, unless W&B would read it as a pattern or as a key of its own."""
-    return _changed(
-        tag, re.sub(r"^$|^_(?=(step|timestamp|runtime|wandb)$)|\*", "-", encodable(tag))
-    )
+    return _changed(tag, _RESERVED.sub("-", encodable(tag)))
 
 
 def media_key_of(tag: str) -> str:
-    """The tag itself, unless it is unfit to be a relative file name on every system."""
-    parts = re.sub(r'[\x00-\x1f\\:*?"<>|]', "_", key_of(tag)).split("/")
-    key = "/".join(part if part.strip(". ") else "_" for part in parts)
+    """The tag itself, unless it is also unfit to be a relative file name on every system."""
+    parts = _NOT_IN_FILE_NAMES.sub("-", _RESERVED.sub("-", encodable(tag))).split("/")
+    key = "/".join(part if part.strip(". ") else "-" for part in parts)
     return _changed(tag, key.encode()[:_LONGEST_MEDIA_KEY].decode(errors="ignore"))
 
 

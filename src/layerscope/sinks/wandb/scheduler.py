@@ -10,8 +10,8 @@ import atexit
 import multiprocessing
 import os
 import threading
-import time
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -59,9 +59,10 @@ class Scheduler:
         self._counter: int = run.step
         self._habits = Habits(self._counter, has_logged=self._counter > 0)
         self._open_row_is_used = False
+        self._their_key: dict[str, Any] = {}
+        self._key_is_ours = False
         self._shift = 0
         self._step = self._epoch = 0
-        self._waiting_since = time.monotonic()
         self._has_warned = False
         self._failure: Exception | None = None
 
@@ -80,8 +81,6 @@ class Scheduler:
     def add(self, frame: Frame) -> None:
         """Queue a frame's values, and log what can safely be logged."""
         with self._lock:
-            if not self._backlog:
-                self._waiting_since = time.monotonic()
             for row in rows_of(frame, self._passages):
                 self._backlog.push(row)
                 self._history.count_keys(row)
@@ -98,8 +97,10 @@ class Scheduler:
     def settle(self, training_has_ended: bool) -> None:
         """Log all that cannot harm a later call of the user's. The rest waits for `run.finish`."""
         with self._lock:
-            self._catch_up(self._step + 1)
-            unharmed = not self._habits.has_logged or self._habits.plots_against_key
+            habits = self._habits
+            # `step` may be the next one already, while the user has yet to log the last.
+            self._catch_up(self._step + (self.convention != "step" or not habits.has_logged))
+            unharmed = not habits.has_logged or (habits.plots_against_key and not habits.open_keys)
             if training_has_ended and (unharmed or not self._can_wait_for_finish):
                 self._drain()
             self._raise_failure()
@@ -108,22 +109,30 @@ class Scheduler:
         self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None
     ) -> None:
         if os.getpid() != self._pid or not isinstance(data, Mapping):
-            return self._log(data, step=step, commit=commit)
+            self._log(data, step=step, commit=commit)
+            return
         with self._lock:
             habits = self._habits
             if step is not None and step < habits.counter:  # W&B drops it, with or without us
                 habits.passes_step = True
-                return self._log(data, step=step, commit=commit)
+                self._log(data, step=step, commit=commit)
+                return
             commits = step is None if commit is None else commit
             row = None if step is None else self._rescued(step)
             try:
                 self._make_use_of(data, row, commits)
             except Exception as error:  # ours, so the sink raises it and the user's call does not
                 self._failure = error
-            self._log(data, step=row, commit=commit)
-            habits.note(data, step, commits, self.step_key in data, self._epoch)
+            self._log(self._with_their_key(data), step=row, commit=commit)
             self._moved(row, commits)
-        return None
+            habits.note(data, step, commits, self.step_key in data, self._epoch)
+
+    def _with_their_key(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
+        """W&B fills in the key's last value where a row lacks it, and that must not be ours."""
+        was_ours, self._key_is_ours = self._key_is_ours, False
+        if self.step_key is not None and self.step_key in data:
+            self._their_key = {self.step_key: data[self.step_key]}
+        return {**self._their_key, **data} if was_ours else data
 
     def _make_use_of(self, data: Mapping[str, Any], row: int | None, commits: bool) -> None:
         """Fill the rows that the user's call is about to close."""
@@ -139,15 +148,15 @@ class Scheduler:
                 self._put(place, commit=place < row, theirs=data if place == row else {})
         elif commits:
             their_step = data.get(self.step_key) if self.step_key else None
-            if isinstance(their_step, int) and not self._habits.passes_step:
-                self._catch_up(their_step)
+            if isinstance(their_step, Real) and not self._habits.passes_step:
+                self._catch_up(float(their_step))
                 is_in_step = self._backlog and self._backlog.step == their_step
                 if not (is_in_step or self._habits.ignores_counter(self._epoch)):
                     return  # it may yet get a row of its own, with the right value of that key
             if self._backlog and not self._open_row_is_used:
                 self._put(None, commit=False, theirs=data)
 
-    def _catch_up(self, before: int) -> None:
+    def _catch_up(self, before: float) -> None:
         """Log the rows of earlier steps as far as the convention, stated or shown, allows."""
         while self._backlog and self._backlog.step < before:
             if self.convention == "step":
@@ -169,13 +178,12 @@ class Scheduler:
         )
 
     def _drain(self) -> None:
-        self._counter = max(self._counter, self.run.step)  # another process may have logged
+        if self._backlog:  # asking takes a round trip, but another process may have logged
+            self._moved(self.run.step, commit=False)
         while self._backlog:
-            first = self._counter + self._open_row_is_used
-            if self._habits.plots_against_key:
-                place = first + bool(self._habits.open_keys)
-            else:
-                place = max(first, self._backlog.step)
+            place = self._counter + self._open_row_is_used
+            if not self._habits.plots_against_key:
+                place = max(place, self._backlog.step)
             self._put(place if place > self._counter else None, commit=True)
 
     def _put(
@@ -185,11 +193,12 @@ class Scheduler:
         rows = self._backlog.pop()
         is_open_row = place is None or place == self._counter
         taken = {*(theirs or ()), *(self._habits.open_keys if is_open_row else ())}
-        extra = {self.step_key: rows[0].step} if self.step_key and not taken else {}
+        is_own_row = commit and not taken
+        extra = {self.step_key: rows[0].step} if self.step_key and is_own_row else {}
         self._history.log(rows, extra, taken, step=place, commit=commit)
         self._moved(place, commit)
         self._open_row_is_used = not commit
-        self._waiting_since = time.monotonic()
+        self._key_is_ours |= bool(extra)
 
     def _moved(self, row: int | None, commit: bool) -> None:
         counter = max(self._counter, row or 0) + commit
@@ -217,10 +226,10 @@ class Scheduler:
                 "W&B's one step counter has no room for layerscope's rows beside yours, and too "
                 f"many are waiting, so some are dropped. Raise every_n_steps. {_REMEDY}"
             )
-        elif self._backlog and time.monotonic() - self._waiting_since > PATIENCE_SECONDS:
+        elif self._backlog and self._backlog.seconds_waited > PATIENCE_SECONDS:
             self._warn_once(
-                "layerscope's values wait for your next W&B log call or for the run's end, so as "
-                f"not to take a step that you may need. {_REMEDY}"
+                "layerscope's charts in W&B are behind: its values wait for your log calls or the "
+                f"run's end, so as not to take a step that you may need. {_REMEDY}"
             )
 
     def _warn_once(self, message: str) -> None:
@@ -238,9 +247,9 @@ class Scheduler:
         if os.getpid() != self._pid:
             return
         with self._lock:
+            self._can_wait_for_finish = False
             try:
-                if self._backlog:
-                    self._drain()
+                self._drain()
                 self._raise_failure()
             except Exception as error:  # the user's run must still finish
                 warn(f"the last values did not reach W&B: {describe(error)}")

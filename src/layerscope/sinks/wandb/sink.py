@@ -1,5 +1,6 @@
 """`WandB`: records into a Weights & Biases run that the user has started."""
 
+import os
 from collections.abc import Hashable
 from typing import Any
 
@@ -29,7 +30,7 @@ class WandB:
         self, run: Any = None, *, step_key: str | None = None, counter: Counter = "auto"
     ) -> None:
         require("wandb", "wandb")
-        if run is not None and not all(hasattr(run, name) for name in ("log", "define_metric")):
+        if run is not None and not all(hasattr(run, name) for name in ("log", "disabled")):
             raise TypeError(
                 "run must be a run from wandb.init() (a Lightning logger's is .experiment), or "
                 f"None for the active run, got {run!r}"
@@ -39,6 +40,7 @@ class WandB:
         self._counter: Counter = options.choice("counter", counter, ("auto", "step", "free"))
         self._scheduler: Scheduler | None = None
         self._is_training = False
+        self._had_folder = False
 
     @property
     def run(self) -> Any:
@@ -62,6 +64,8 @@ class WandB:
             raise RuntimeError(f"The W&B run {self.run.id} has finished")
         if (scheduler := self._listen()) is None:
             return
+        if self._had_folder and not os.path.isdir(self.run.dir):  # W&B itself would not notice
+            raise FileNotFoundError(f"The folder of the W&B run was deleted: {self.run.dir}")
         from layerscope.sinks.wandb import extras
 
         scheduler.add(frame)
@@ -116,4 +120,5 @@ class WandB:
             return None
         if self._scheduler is None:
             self._scheduler = scheduler_of(run, self._counter, self._step_key)
+            self._had_folder = os.path.isdir(run.dir)  # a spawned process may be told of none
         return self._scheduler
