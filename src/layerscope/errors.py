@@ -21,6 +21,10 @@ class StopRun(RuntimeError):
     """Base of the exceptions that a probe raises on purpose; the monitor lets them through."""
 
 
+class FindingError(StopRun):
+    """`Diagnostics(on_finding="raise")` has found a fault. The sinks have it already."""
+
+
 def warn(message: str) -> None:
     """Issue a `LayerscopeWarning`. Callers see to it that a message is not repeated."""
     warnings.warn(f"layerscope: {message}", LayerscopeWarning, stacklevel=2)

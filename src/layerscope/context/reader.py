@@ -24,6 +24,9 @@ class Reader:
     def __init__(self, step: "Step") -> None:
         self.step = step
 
+    def see_batch(self, batch: Any) -> None:
+        """A framework is about to train on its `batch`. A plain loop shows none."""
+
     def after_backward(self, batch: Batch) -> None:
         """A backward pass has ended that may be the last before an update."""
 

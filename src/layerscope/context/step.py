@@ -112,6 +112,9 @@ class Step:
                 pieces[name] = self._layout.piece(tensor, values)
         return pieces
 
+    def see_batch(self, batch: Any) -> None:
+        self._each_reader(lambda reader: reader.see_batch(batch))
+
     def after_backward(self) -> None:
         optimizers = self.target.optimizers
         if optimizers and len(self._updated) == len(optimizers):

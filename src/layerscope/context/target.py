@@ -1,6 +1,6 @@
 """`Target`: the watched model and its run, as a probe sees them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,8 +26,10 @@ class Target:
         epoch: Epochs finished since the very start of training.
         batches: Training batches so far, or None where they cannot be counted.
         examples: Training examples so far, or None where they cannot be counted.
+        estimated: The names of those two counts of which a part is guessed, as after a resume.
         metrics: The latest value of each scalar that the user logged.
         sharded: Whether the parameters are split over ranks, so that no rank can run it alone.
+        just_stepped: The optimizers that were called in the step before this one.
     """
 
     model: nn.Module
@@ -40,10 +42,12 @@ class Target:
     epoch: int = 0
     batches: int | None = None
     examples: int | None = None
+    estimated: Collection[str] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
     rank: int = 0
     world_size: int = 1
     sharded: bool = False
+    just_stepped: tuple[Optimizer, ...] = ()
     stop_requested: bool = False
     _said: set[str] = field(default_factory=set, repr=False)
     _notes: list[str] = field(default_factory=list, repr=False)

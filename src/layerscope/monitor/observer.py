@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from layerscope.context.ranks import Alone, Ranks
+from layerscope.context.schedule import is_sampled
 from layerscope.context.step import Step
 from layerscope.context.target import Target
+from layerscope.context.tracked import Tracking
 from layerscope.hooks.backward import after_backward
 from layerscope.hooks.capture import Capture
 from layerscope.hooks.example import Example
@@ -19,9 +21,10 @@ from layerscope.hooks.handles import Hooks, is_muted
 from layerscope.hooks.names import named_parameters
 from layerscope.hooks.optimizers import before_update, calling_scaler, held_by, update_token
 from layerscope.hooks.shards import Layout
-from layerscope.monitor.schedule import BatchCount, is_sampled
+from layerscope.monitor.schedule import BatchCount
 from layerscope.monitor.slots import Slot, guard
-from layerscope.probes.base import Probe
+from layerscope.probes.base import Probe, StepProbe
+from layerscope.probes.tracked import TrackedTensors
 from layerscope.records import Record
 
 _GAPS = (
@@ -37,11 +40,18 @@ class Observer:
     """
 
     def __init__(
-        self, target: Target, slots: list[Slot], resumed: BatchCount | None, owner: object
+        self,
+        target: Target,
+        slots: list[Slot],
+        resumed: BatchCount | None,
+        owner: object,
+        tracking: Tracking,
     ) -> None:
         self._owner = owner  # kept alive for as long as the hooks are, so that it can be closed
         self.target = target
         self.slots = slots
+        self._tracked = Slot(TrackedTensors(tracking=tracking), [], active=True)
+        self._tracked.run(target, lambda probe: probe.start(target))
         self.is_open = False
         self.accumulating = False
         """Set by a front end that knows that more batches will come before the update."""
@@ -55,7 +65,8 @@ class Observer:
         self._want_example: list[Slot] = []
         self._watching_backward = False
         self._first = True
-        self._forced = self._force_next = self._updated = False
+        self._forced = self._force_next = False
+        self._updated: dict[Optimizer, None] = {}
         self._window = 0
         self._scaler_token: object = None
         self._losses: list[Any] = []
@@ -75,7 +86,7 @@ class Observer:
     def window_is_over(self) -> bool:
         """Whether an optimizer has stepped, or a scaler has skipped it, since the step opened."""
         return (
-            self._updated
+            bool(self._updated)
             or not self.target.optimizers
             or update_token(self.target.scaler) is not self._scaler_token
         )
@@ -104,6 +115,8 @@ class Observer:
             self._scaler_token = update_token(self.target.scaler)
             self._forced, self._force_next = self._force_next, False
             self._plan()
+        if self._step is not None and batch is not None:
+            self._step.see_batch(batch)
 
     def replan(self) -> None:
         """The open step's number has changed."""
@@ -143,10 +156,16 @@ class Observer:
             return step.loss
         finally:
             self._drop_step()
-            self.is_open = self._first = self._updated = False
+            self.is_open = self._first = False
+            self.target.just_stepped, self._updated = tuple(self._updated), {}
             self._window, self._resumed = 0, None
             self._losses.clear()
             self.target.steps_done += 1
+
+    def take_common(self) -> list[Record]:
+        """The records that belong to no attached probe, and so go to all of the model's sinks."""
+        tracked, self._tracked.records = self._tracked.records, []
+        return [*tracked, *self.target.take_notes()]
 
     def each_probe(self, call: Callable[[Probe], Any]) -> None:
         for slot in self.slots:
@@ -159,7 +178,8 @@ class Observer:
         if self._capture is not None and not any(slot.active for slot in self._want_example):
             self._capture.stop()
             self._capture = None
-        if not any(slot.active for slot in self._due) and not self._ranks.may_have_peers:
+        others = [slot for slot in self._due if slot.active and slot is not self._tracked]
+        if any(slot in self._due for slot in slots) and not (others or self._ranks.may_have_peers):
             self._drop_step()
 
     def release(self) -> None:
@@ -169,12 +189,13 @@ class Observer:
         if self._capture is not None:
             self._capture.stop()
             self._capture = None
-        for slot in self.slots:
+        for slot in (*self.slots, self._tracked):
             slot.release(self.target)
 
     def _periods(self) -> set[int]:
         probes = (slot.probe for slot in self.slots)
-        return {probe.period for probe in probes if probe.enabled and probe.period is not None}
+        periods = {probe.period for probe in probes if probe.enabled and probe.period is not None}
+        return periods or {StepProbe.every_n_steps}  # `track` needs no probe
 
     def _is_scheduled(self) -> bool:
         """Whether all ranks are certain to have a `Step` now. They meet in their first."""
@@ -191,6 +212,10 @@ class Observer:
             and (self._forced or is_sampled(done, period))
             and slot not in self._due
         ]
+        if self._tracked not in self._due and (
+            due or self._forced or any(is_sampled(done, period) for period in self._periods())
+        ):
+            due.append(self._tracked)
         if self._step is None and (due or (self._ranks.may_have_peers and self._is_scheduled())):
             self._step = Step(
                 self.target, self._layout, cache(self._peers), self._guard, self._watch_backward
@@ -233,7 +258,7 @@ class Observer:
     def _before_update(self, optimizer: Optimizer) -> None:
         if not self.is_open or is_muted():
             return
-        self._updated = True
+        self._updated[optimizer] = None
         if self.target.scaler is None and (self._first or self._step is not None):
             self.target.scaler = calling_scaler()
         self._show_example()

@@ -1,12 +1,7 @@
-"""Which steps are sampled."""
+"""Where the schedule of a resumed run stands."""
 
 import math
 from dataclasses import dataclass
-
-
-def is_sampled(steps_done: int, period: int) -> bool:
-    """True for the first step, then the n-th, the 2n-th and so on."""
-    return steps_done == 0 or (steps_done + 1) % period == 0
 
 
 @dataclass(frozen=True)
