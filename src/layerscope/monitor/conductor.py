@@ -9,14 +9,17 @@ from typing import Any
 
 from layerscope.context.ranks import rank_and_world_size
 from layerscope.context.target import Target
+from layerscope.context.tracked import Tracking
 from layerscope.monitor.attachments import Attachments, Subject
+from layerscope.monitor.journal import Journal
 from layerscope.monitor.observer import Observer
 from layerscope.monitor.outlet import Outlet, is_disabled
 from layerscope.monitor.schedule import BatchCount
 from layerscope.monitor.slots import Slot
+from layerscope.monitor.tally import Tally
 from layerscope.probes.base import Probe
 from layerscope.records import Frame, Position, Record
-from layerscope.sinks.base import Sink
+from layerscope.sinks.base import Resumable, Sink
 
 _ADVANCE_SECONDS = 1.0
 
@@ -29,19 +32,24 @@ class Conductor:
     Attributes:
         step: The current value of the user's x-axis.
         epoch: Epochs finished.
-        counters: Further counts that belong to the run's position, such as `batches`.
+        between_epochs: Whether an epoch has ended, and no other is known to have begun.
+        tally: Further counts that belong to the run's position, such as `batches`.
+        journal: What the user has logged by hand, and is not yet written.
         metrics: The latest value of each scalar that the user logged.
     """
 
     def __init__(self) -> None:
         self.attachments = Attachments()
+        self.tracking = Tracking()
         self.disabled = is_disabled()
         self.running = False
         self.rank, self.world_size = rank_and_world_size()
         self.step = 0
         self.epoch = 0
-        self.counters: dict[str, Any] = {}
+        self.between_epochs = False
+        self.tally = Tally()
         self.metrics: dict[str, float] = {}
+        self.journal = Journal(self.write, self.metrics)
         self.config: Mapping[str, Any] = {}
         self._next_step = 0
         self._last_step = 0
@@ -53,7 +61,7 @@ class Conductor:
 
     @property
     def position(self) -> Position:
-        return Position(self._next_step, self.epoch, dict(self.counters))
+        return Position(self._next_step, self.epoch, dict(self.tally.counters))
 
     @property
     def last_step(self) -> int:
@@ -63,6 +71,10 @@ class Conductor:
     @property
     def should_stop(self) -> bool:
         return any(observer.stop_agreed for observer in self._observers.values())
+
+    @property
+    def window_is_over(self) -> bool:
+        return all(observer.window_is_over for observer in self._observers.values())
 
     def outlets(self) -> list[Outlet]:
         """All outlets on rank 0, and none elsewhere."""
@@ -85,26 +97,24 @@ class Conductor:
         if self.disabled:
             return []
         attachments = self.attachments
-        replaced = attachments.superseded(subject.model, probes, sinks)
-        self.remove(replaced)
+        self.remove(attachments.superseded(subject, probes, sinks))
         known = attachments.outlets()
-        subject = attachments.same_as(subject)
-        if subject not in attachments.subjects:
-            attachments.subjects.append(subject)
-        slots = [Slot(probe, []) for probe in probes]
-        subject.slots += slots
-        for slot in slots:
-            for sink in sinks:
-                slot.outlets.append(attachments.outlet_for(sink))
-            for outlet in (*slot.outlets, *attachments.common):
-                outlet.strict |= slot.probe.strict
+        added: dict[Subject, list[Slot]] = {}
+        for probe in probes:
+            part = attachments.add(subject.part(probe.module), probe, sinks)
+            added.setdefault(part, []).append(part.slots[-1])
+        if not probes and attachments.same_as(subject) not in attachments.subjects:
+            attachments.subjects.append(subject)  # `track` needs no probe
+            added[subject] = []
         self._welcome(known)
         if self.running:
-            self._observe(subject, slots)
-        return slots
+            for part, slots in added.items():
+                self._observe(part, slots)
+        return [slot for slots in added.values() for slot in slots]
 
     def remove(self, slots: Iterable[Slot], common: Iterable[Outlet] = ()) -> None:
         """Detach probes and common outlets, and close the sinks that nothing writes to any more."""
+        self.journal.drain()
         slots, before = list(slots), self.outlets()
         self.attachments.common[:] = [o for o in self.attachments.common if o not in common]
         for subject in list(self.attachments.subjects):
@@ -131,12 +141,16 @@ class Conductor:
         self.running = True
         _running.add(self)
         self.step = self._next_step = self._last_step = position.step
-        self.epoch, self.counters = position.epoch, dict(position.counters)
+        self.epoch, self.between_epochs = position.epoch, False
+        sinks = (outlet.sink for outlet in self.outlets())
+        stored = (sink.stored_position() for sink in sinks if isinstance(sink, Resumable))
+        self.tally.resume(position, stored, self.world_size)
         self._steps_done = position.step if resumed is None else resumed.batches
         self._resumed, self._batches_seen = resumed, 0
         self._welcome([])
         for subject in self.attachments.subjects:
             self._observe(subject, subject.slots)
+        self.journal.catch_up()
 
     def begin_batch(self, step: int, batch: Any = None, *, accumulating: bool = False) -> None:
         self.step = step
@@ -148,12 +162,15 @@ class Conductor:
     def end_batch(self, loss: Callable[[], Any], *, ends_step: bool | None = None) -> None:
         """`ends_step=None` ends the step of each model whose optimizer has stepped."""
         self._batches_seen += 1
+        self.between_epochs = False
         if ends_step is not False:
             self._next_step = self.step + 1
             self._last_step = self.step
+            self.journal.step_ended(self.step)
         for observer in self._observers.values():
             if not observer.is_open:
                 continue
+            self.tally.show(observer.target)
             observer.end_batch(loss)
             if observer.window_is_over if ends_step is None else ends_step:
                 value = None
@@ -167,14 +184,16 @@ class Conductor:
 
     def end_epoch(self, epoch: int) -> None:
         """`epoch` epochs are now finished."""
+        self.journal.drain()
         for observer in self._observers.values():
             observer.target.epoch = epoch
             self._between_steps(observer, "end_epoch")
-        self.epoch = epoch
+        self.epoch, self.between_epochs = epoch, True
         self._tell("advance")
 
     def move_to(self, step: int, epoch: int) -> None:
         """The user has set the counts of a plain loop."""
+        self.between_epochs &= epoch == self.epoch
         moved, self.epoch = step != self.step, epoch
         self.step = self._next_step = step
         for observer in self._observers.values():
@@ -196,9 +215,12 @@ class Conductor:
 
     def finish(self, *, failed: bool = False) -> None:
         """End the run, if there is one: remove all hooks, and flush."""
+        if not failed:
+            self.journal.catch_up()
         if not self.running:
             return
         self.running = False
+        self.tally.count_calls(None)
         _running.discard(self)
         observers, self._observers = list(self._observers.values()), {}
         with ExitStack() as stack:
@@ -206,6 +228,7 @@ class Conductor:
             stack.callback(self._tell, "finish")
             for observer in observers:
                 stack.callback(observer.release)
+            self.journal.drain(failed=failed)
             for observer in observers:
                 if self._batches_seen and not (failed or observer.has_stepped):
                     observer.target.warn(
@@ -215,11 +238,13 @@ class Conductor:
                 self._between_steps(observer, None if failed else "finish")
 
     def flush(self) -> None:
+        self.journal.drain()
         for outlet in self.outlets():
             outlet.call("flush")
 
     def close(self, *, failed: bool = False) -> None:
         try:
+            self.journal.catch_up()
             self.finish(failed=failed)
         finally:
             for outlet in self.outlets():
@@ -241,13 +266,14 @@ class Conductor:
                 world_size=self.world_size,
             )
             resumed = self._resumed and BatchCount(target.steps_done, self._resumed.per_epoch)
-            self._observers[subject] = Observer(target, subject.slots, resumed, owner=self)
+            self._observers[subject] = Observer(target, subject.slots, resumed, self, self.tracking)
         self._observers[subject].start(slots)
 
     def _between_steps(self, observer: Observer, moment: str | None) -> None:
         """Call a probe method whose records belong to the last step that ended."""
         target = observer.target
         target.step = self._last_step
+        self.tally.show(target)
         try:
             if moment is not None and (observer.has_stepped or moment == "finish"):
                 observer.each_probe(lambda probe: getattr(probe, moment)(target))
@@ -256,7 +282,7 @@ class Conductor:
             self._write(observer, self._last_step)
 
     def _write(self, observer: Observer, step: int, loss: float | None = None) -> None:
-        notes = observer.target.take_notes()
+        notes = observer.take_common()
         if loss is None and not notes and not any(slot.records for slot in observer.slots):
             return
         common = self.attachments.common

@@ -49,12 +49,14 @@ def watch(
     conductor = Conductor()
     if not conductor.disabled:
         outputs += report_sinks(chosen, outputs)
-        _close_superseded(model, chosen, outputs)
+        _close_superseded(subject, chosen, outputs)
     conductor.add_sinks(outputs)
     conductor.attach(subject, chosen)
     position = _start(outputs if not conductor.disabled else [], start_step)
     try:
+        conductor.tally.counters = dict(position.counters)
         conductor.begin(position)
+        conductor.tally.count_calls(model)
         conductor.begin_batch(position.step)
     except BaseException:
         conductor.close(failed=True)
@@ -68,7 +70,7 @@ def _start(sinks: list[Sink], step: int | None) -> Position:
     return position if step in (None, position.step) else Position(step or 0)
 
 
-def _close_superseded(model: nn.Module, probes: list[Probe], sinks: list[Sink]) -> None:
+def _close_superseded(whole: Subject, probes: list[Probe], sinks: list[Sink]) -> None:
     """Close a monitor that an earlier run of the same notebook cell has left open."""
 
     def places(sinks: Iterable[Sink]) -> set[object]:
@@ -81,8 +83,11 @@ def _close_superseded(model: nn.Module, probes: list[Probe], sinks: list[Sink]) 
             slot.probe in probes
             or (
                 same_place
-                and subject.model is model
-                and any(probe.claims(model) & slot.probe.claims(model) for probe in probes)
+                and any(
+                    whole.part(probe.module).model is subject.model
+                    and probe.claims(subject.model) & slot.probe.claims(subject.model)
+                    for probe in probes
+                )
             )
             for subject, slot in attachments.slots()
         ):

@@ -1,29 +1,34 @@
 """`Monitor`: the user's handle on what is being watched."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from layerscope import options
+from layerscope.context.tracked import Kept
 from layerscope.monitor.conductor import Conductor
 from layerscope.monitor.destinations import as_sink
+from layerscope.monitor.iterators import Batches
+from layerscope.monitor.logbook import Logbook
 from layerscope.probes.base import Probe
 from layerscope.records import Finding
 from layerscope.sinks.base import Sink
+
+T = TypeVar("T")
 
 
 class _Stopped(BaseException):
     """Leaves a `with watch(...)` block. Not an `Exception`, so that the loop cannot swallow it."""
 
 
-class Monitor:
+class Monitor(Logbook):
     """Returned by `watch`, and by `monitor_of` for a Trainer or an engine.
 
-    Only a plain loop counts for itself with `step`, `epoch` and the two setters.
+    Only a plain loop counts for itself with `step`, `epoch`, the iterators and the two setters.
     """
 
     def __init__(self, conductor: Conductor, *, plain_loop: bool = False) -> None:
-        self._conductor = conductor
-        self._plain_loop = plain_loop
+        super().__init__(conductor, plain_loop)
         self._entered = False
 
     @property
@@ -47,6 +52,15 @@ class Monitor:
         self._conductor.move_to(self.current_step, options.integer("current_epoch", epoch, 0))
 
     @property
+    def counters(self) -> Mapping[str, int]:
+        """Those of `batches`, `examples` and `<split>_batches` that are being counted."""
+        return self._conductor.tally.counts()
+
+    def reset_counters(self) -> None:
+        """Start `counters` from zero. The step and the epoch have their own setters."""
+        self._conductor.tally.reset()
+
+    @property
     def should_stop(self) -> bool:
         """Whether a probe has asked for training to end. All ranks get the same answer."""
         return self._conductor.should_stop
@@ -64,6 +78,11 @@ class Monitor:
         """What `Diagnostics` has found, over all attached models."""
         return [finding for probe in self.probes for finding in getattr(probe, "findings", ())]
 
+    @property
+    def tracked(self) -> Mapping[str, Kept]:
+        """By name, the `.value` and `.gradient` last seen of what is tracked with `keep=True`."""
+        return dict(self._conductor.tracking.kept)
+
     def step(self, loss: Any = None) -> None:
         """End an optimizer step. Call it once a step, however many batches the step took.
 
@@ -74,16 +93,57 @@ class Monitor:
         if not conductor.running:
             return
         stop_was_ignored = self._entered and conductor.should_stop
-        conductor.end_batch(lambda: loss, ends_step=True)
-        conductor.begin_batch(conductor.step + 1)
+        self._loop.step(loss)
         if stop_was_ignored:
             raise _Stopped
 
     def epoch(self) -> None:
         """End an epoch."""
         self._own_loop("epoch()")
-        if self._conductor.running:
-            self._conductor.end_epoch(self.current_epoch + 1)
+        self._loop.end_epoch()
+
+    def epochs(self, count: int, *, progress: int | None = None) -> Iterator[int]:
+        """The epochs from `current_epoch` to `count - 1`, or until `should_stop`.
+
+        Each is ended for you, unless the loop's body calls `epoch()`. `progress` prints a line
+        after every n-th.
+
+        >>> for epoch in monitor.epochs(10, progress=1):
+        ...     for batch in monitor.batches(loader, "train"):
+        ...         monitor.log("loss", train_step(batch))
+        """
+        self._own_loop("epochs()")
+        if not self._conductor.running:
+            raise RuntimeError("This monitor is closed. Call layerscope.watch again to train on.")
+        period = options.optional_integer("progress", progress)
+        return self._loop.epochs(options.integer("count", count, 0), period)
+
+    def batches(
+        self,
+        loader: Iterable[T],
+        split: str | None = None,
+        *,
+        progress: int | None = None,
+        auto_step: bool = True,
+    ) -> Batches[T]:
+        """The loader's batches, counted. A training loader ends early once `should_stop` is set.
+
+        A step is ended for you after each batch in which an optimizer stepped, or after every
+        batch if `watch` was given none. From your first own call of `step()`, only those count.
+
+        Args:
+            split: The default for what is logged inside. None, and names that start with "train",
+                are training; the batches of any other split end no step.
+            progress: Print a line after every n-th batch.
+            auto_step: False leaves the steps to `step()` from the start.
+        """
+        self._own_loop("batches()")
+        if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+            raise TypeError(f"loader must be a loader or another iterable, got {loader!r}")
+        self._checked((), "batch", split)
+        period = options.optional_integer("progress", progress)
+        options.flag("auto_step", auto_step)
+        return Batches(loader, lambda: self._loop.batches(loader, split, period, auto_step))
 
     def sample_next(self) -> None:
         """Sample the next optimizer step as well, with every probe that samples steps."""
@@ -106,7 +166,7 @@ class Monitor:
 
     def close(self) -> None:
         """End the run: remove every hook, and close what the sinks opened themselves."""
-        self._conductor.close()
+        self._close(failed=False)
 
     def __enter__(self) -> "Monitor":
         self._entered = True
@@ -119,8 +179,15 @@ class Monitor:
         traceback: TracebackType | None,
     ) -> bool | None:
         self._entered = False
-        self._conductor.close(failed=kind not in (None, _Stopped))
+        self._close(failed=kind not in (None, _Stopped))
         return kind is _Stopped or None
+
+    def _close(self, *, failed: bool) -> None:
+        try:
+            if not failed:
+                self._loop.settle()
+        finally:
+            self._conductor.close(failed=failed)
 
     def _own_loop(self, what: str) -> None:
         if not self._plain_loop:

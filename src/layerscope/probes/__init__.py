@@ -13,6 +13,7 @@ from layerscope.probes.graph import ModelGraph
 from layerscope.probes.memory import MemoryUsage
 from layerscope.probes.optimizer import OptimizerStats
 from layerscope.probes.receptive_field import EffectiveReceptiveField
+from layerscope.probes.run_info import RunInfo
 from layerscope.probes.samples import Samples
 from layerscope.probes.weights import WeightStats
 
@@ -24,6 +25,7 @@ __all__ = [
     "ModelGraph",
     "OptimizerStats",
     "Probe",
+    "RunInfo",
     "Samples",
     "Step",
     "StepProbe",

@@ -21,6 +21,7 @@ __all__ = [
     "ModelGraph",
     "OptimizerStats",
     "Report",
+    "RunInfo",
     "Samples",
     "WeightStats",
     "attach",
@@ -50,6 +51,10 @@ class ModelGraph(probes.ModelGraph, Attachable):
 
 class OptimizerStats(probes.OptimizerStats, Attachable):
     __doc__ = probes.OptimizerStats.__doc__
+
+
+class RunInfo(probes.RunInfo, Attachable):
+    __doc__ = probes.RunInfo.__doc__
 
 
 class Samples(probes.Samples, Attachable):

@@ -7,13 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from layerscope.context.ranks import rank_and_world_size
-from layerscope.errors import require
+from layerscope.errors import missing_extra
 from layerscope.monitor.conductor import Conductor
 from layerscope.monitor.monitor import Monitor
 from layerscope.monitor.schedule import BatchCount
 from layerscope.records import Position
 
-Events = require("ignite.engine", "ignite").Events
+try:
+    from ignite.engine import Events
+except ModuleNotFoundError as error:
+    raise missing_extra("pytorch-ignite", "ignite") from error
 
 
 class Driver:
@@ -31,6 +34,7 @@ class Driver:
             return
         handlers = {
             Events.STARTED: self._started,
+            Events.EPOCH_STARTED: self._epoch_started,
             Events.ITERATION_STARTED: self._iteration_started,
             Events.ITERATION_COMPLETED: self._iteration_completed,
             Events.EPOCH_COMPLETED: self._epoch_completed,
@@ -47,7 +51,11 @@ class Driver:
 
     def _started(self, engine: Any) -> None:
         self.conductor.finish(failed=True)  # what a crash has left
+        self.conductor.journal.postpone()
         self._is_starting = True
+
+    def _epoch_started(self, engine: Any) -> None:
+        self.conductor.between_epochs = False
 
     def _iteration_started(self, engine: Any) -> None:
         state, conductor = engine.state, self.conductor
@@ -59,9 +67,10 @@ class Driver:
                 # `create_supervised_trainer(scaler=True)` leaves its scaler in the state.
                 subject.scaler = subject.scaler or getattr(state, "scaler", None)
             conductor.begin(
-                Position(state.iteration, state.epoch - 1),
+                Position(state.iteration, state.epoch - 1, {"batches": state.iteration - 1}),
                 BatchCount(state.iteration - 1, state.epoch_length),
             )
+        conductor.tally.add_batch(state.batch)
         conductor.begin_batch(state.iteration, state.batch)
 
     def _iteration_completed(self, engine: Any) -> None:

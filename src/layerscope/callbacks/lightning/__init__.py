@@ -5,7 +5,6 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from layerscope import probes
@@ -22,53 +21,49 @@ __all__ = [
     "OptimizerStats",
     "ProbeCallback",
     "Report",
+    "RunInfo",
     "Samples",
     "WeightStats",
     "defaults",
 ]
 
 
-@dataclass(kw_only=True, eq=False)
 class ActivationStats(probes.ActivationStats, ProbeCallback):
     __doc__ = probes.ActivationStats.__doc__
 
 
-@dataclass(kw_only=True, eq=False)
 class EffectiveReceptiveField(probes.EffectiveReceptiveField, ProbeCallback):
     __doc__ = probes.EffectiveReceptiveField.__doc__
 
 
-@dataclass(kw_only=True, eq=False)
 class GradientHistograms(probes.GradientHistograms, ProbeCallback):
     __doc__ = probes.GradientHistograms.__doc__
 
 
-@dataclass(kw_only=True, eq=False)
 class MemoryUsage(probes.MemoryUsage, ProbeCallback):
     __doc__ = probes.MemoryUsage.__doc__
 
 
-@dataclass(kw_only=True, eq=False)
 class ModelGraph(probes.ModelGraph, ProbeCallback):
     __doc__ = probes.ModelGraph.__doc__
 
 
-@dataclass(kw_only=True, eq=False)
 class OptimizerStats(probes.OptimizerStats, ProbeCallback):
     __doc__ = probes.OptimizerStats.__doc__
 
 
-@dataclass(kw_only=True, eq=False)
+class RunInfo(probes.RunInfo, ProbeCallback):
+    __doc__ = probes.RunInfo.__doc__
+
+
 class Samples(probes.Samples, ProbeCallback):
     __doc__ = probes.Samples.__doc__
 
 
-@dataclass(kw_only=True, eq=False)
 class WeightStats(probes.WeightStats, ProbeCallback):
     __doc__ = probes.WeightStats.__doc__
 
 
-@dataclass(kw_only=True, eq=False)
 class Report(destinations.Report, ProbeCallback):
     __doc__ = destinations.Report.__doc__
 

@@ -1,11 +1,9 @@
 """The Lightning side of every callback: it passes the Trainer's events to one shared driver."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from layerscope import options
 from layerscope.callbacks.lightning.driver import Driver
 from layerscope.errors import missing_extra
 from layerscope.probes.base import Probe
@@ -30,24 +28,11 @@ else:
         pass
 
 
-@dataclass(kw_only=True, eq=False)
 class ProbeCallback(Probe, _Callback):
     """Inherit from a probe and from this to make it a Lightning callback.
 
-    Example:
-        >>> @dataclass(kw_only=True, eq=False)
-        ... class MyCallback(MyProbe, ProbeCallback): ...
-
-    Args:
-        module: The dotted name of a submodule to watch instead of the whole LightningModule.
+    >>> class MyCallback(MyProbe, ProbeCallback): ...
     """
-
-    module: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.module is not None:
-            options.text("module", self.module)
 
     @staticmethod
     def driver_of(trainer: Any) -> Driver:
@@ -59,6 +44,12 @@ class ProbeCallback(Probe, _Callback):
         if driver := self._leads(trainer):
             driver.set_up(trainer, _ours(trainer))
 
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        self.driver_of(trainer).conductor.journal.muted = True
+
+    def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
+        self.driver_of(trainer).conductor.journal.muted = False
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if driver := self._leads(trainer):
             driver.begin(trainer, pl_module, _ours(trainer))
@@ -66,6 +57,7 @@ class ProbeCallback(Probe, _Callback):
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if driver := self._leads(trainer):
             driver.take_metrics(trainer)
+            driver.conductor.between_epochs = False
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int

@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from layerscope.callbacks.lightning.loggers import sinks_for
-from layerscope.hooks.names import named_modules, unwrap
 from layerscope.hooks.optimizers import as_optimizers, held_by
-from layerscope.hooks.selection import some_names
 from layerscope.monitor.attachments import Subject
 from layerscope.monitor.conductor import Conductor
 from layerscope.monitor.destinations import Report
@@ -23,10 +21,12 @@ from layerscope.records import Frame, Position
 class Driver:
     def __init__(self) -> None:
         self.conductor = Conductor()
+        self.conductor.journal.postpone()
         self.monitor = Monitor(self.conductor)
         self._loggers: list[Any] | None = None
         self._outlets: list[Outlet] = []
         self._ends_step: bool | None = None
+        self._is_starting = False
         self._wants_metrics = False
         self._metrics_seen: dict[str, Any] = {}
 
@@ -36,6 +36,7 @@ class Driver:
 
     def set_up(self, trainer: Any, callbacks: list[Any]) -> None:
         conductor = self.conductor
+        conductor.journal.muted = False  # a sanity check may have ended in an exception
         conductor.rank, conductor.world_size = trainer.global_rank, trainer.world_size
         reports = [c for c in callbacks if isinstance(c, Report) and c.enabled]
         self._wants_metrics = not conductor.disabled and (
@@ -47,26 +48,36 @@ class Driver:
             conductor.remove([], self._outlets)
             if trainer.is_global_zero:
                 self._outlets = conductor.add_sinks(sinks_for(trainer, reports))
+        if trainer.state.fn == "fit":  # a checkpoint may yet move the step
+            conductor.journal.postpone()
+        else:
+            conductor.journal.catch_up()
 
     def begin(self, trainer: Any, pl_module: Any, callbacks: list[Any]) -> None:
         conductor = self.conductor
         conductor.finish(failed=True)
         self.set_up(trainer, callbacks)  # for callbacks that were added after `setup`
         conductor.attachments.subjects.clear()
-        for name in dict.fromkeys(callback.module for callback in callbacks):
-            probes = [callback for callback in callbacks if callback.module == name]
-            conductor.attach(_subject(trainer, pl_module, name), probes)
+        conductor.attach(_subject(trainer, pl_module), callbacks)
         conductor.config = dict(pl_module.hparams)
-        step = logger_step(trainer)
+        conductor.move_to(logger_step(trainer), trainer.current_epoch)
+        self._is_starting = True
+
+    def _start_run(self, trainer: Any, pl_module: Any) -> None:
+        """At the first batch: after a resume, Lightning settles its counts only by then."""
+        self._is_starting = False
+        conductor, step = self.conductor, logger_step(trainer)
         # In manual optimization Lightning counts batches, and knows nothing of accumulation.
         per_epoch = trainer.num_training_batches
         resumed = BatchCount(step, int(per_epoch) if math.isfinite(per_epoch) else None)
         conductor.begin(
-            Position(step, trainer.current_epoch),
+            Position(step, trainer.current_epoch, {"batches": _batches_done(trainer, step)}),
             None if pl_module.automatic_optimization else resumed,
         )
 
     def begin_batch(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._is_starting:
+            self._start_run(trainer, pl_module)
         self._ends_step = None
         if pl_module.automatic_optimization:
             self._ends_step = (
@@ -74,6 +85,7 @@ class Driver:
                 or batch_idx + 1 == trainer.num_training_batches
                 or trainer.is_last_batch
             )
+        self.conductor.tally.add_batch(batch)
         self.conductor.begin_batch(
             logger_step(trainer), batch, accumulating=self._ends_step is False
         )
@@ -122,29 +134,19 @@ def logger_step(trainer: Any) -> int:
     return int(getattr(loop, "_batches_that_stepped", trainer.global_step))
 
 
-def _subject(trainer: Any, pl_module: nn.Module, name: str | None) -> Subject:
-    model = pl_module if name is None else _submodule(pl_module, name)
+def _batches_done(trainer: Any, step: int) -> int:
+    """Training batches over all epochs, for which the Trainer has no public name."""
+    try:
+        return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+    except AttributeError:
+        return step * trainer.accumulate_grad_batches
+
+
+def _subject(trainer: Any, pl_module: nn.Module) -> Subject:
     real = [o for o in trainer.optimizers if isinstance(getattr(o, "optimizer", o), Optimizer)]
-    optimizers = [optimizer for optimizer in as_optimizers(real) if held_by(optimizer)]
-    own = {id(parameter) for parameter in model.parameters()}
-    relevant = [o for o in optimizers if any(id(parameter) in own for parameter in held_by(o))]
     return Subject(
-        model,
-        tuple(relevant or optimizers),
+        pl_module,
+        tuple(filter(held_by, as_optimizers(real))),  # a module without one gets an empty stand-in
         getattr(trainer.precision_plugin, "scaler", None),
         root=trainer.strategy.model,
     )
-
-
-def _submodule(pl_module: nn.Module, name: str) -> nn.Module:
-    """With its own wrapper, if it has one, so that it is known to be compiled."""
-    module = pl_module
-    for part in name.split("."):
-        children = dict(unwrap(module).named_children())
-        if part not in children:
-            raise ValueError(
-                f"module={name!r} is not a submodule of {type(pl_module).__name__}. "
-                + some_names(named_modules(pl_module))
-            )
-        module = children[part]
-    return module

@@ -1,0 +1,51 @@
+"""The state of the git repository that a run's code comes from."""
+
+import subprocess
+from pathlib import Path
+
+_PATIENCE_SECONDS = 10
+_MOST_FILES = 20
+
+
+def describe_repository(folder: Path) -> str:
+    """Branch, commit, message, date and dirty state, one a line; or why there are none."""
+    try:
+        status = _git(folder, "status", "--porcelain=v2", "--branch", "-z", "--no-renames")
+        entries = status.split("\0")
+        head = dict(entry[2:].split(" ", 1) for entry in entries if entry.startswith("# "))
+        branch = head["branch.head"].replace("(detached)", "none (detached head)")
+        lines = [f"branch: {branch}"]
+        if head["branch.oid"] == "(initial)":
+            lines.append("commit: none yet")
+        else:
+            layout = "--format=commit: %H%nmessage: %s%ndate: %cI"
+            lines.append(_git(folder, "log", "-1", "--no-show-signature", layout).strip())
+    except FileNotFoundError:
+        return "No git information: git is not installed."
+    except subprocess.TimeoutExpired:
+        return f"No git information: git did not answer in {_PATIENCE_SECONDS} seconds."
+    except subprocess.CalledProcessError as error:
+        reason = error.stderr.strip().partition("\n")[0].removeprefix("fatal: ")
+        return f"No git information: {reason}"
+    # The path follows eight fields in a changed file's entry, and ten in an unmerged one's.
+    changed = [e.split(" ", 8 if e[0] == "1" else 10)[-1] for e in entries if e[:2] in ("1 ", "u ")]
+    untracked = [entry[2:] for entry in entries if entry.startswith("? ")]
+    lines.append(f"dirty: {'yes' if changed else 'no'}")
+    for label, paths in (("changed", changed), ("untracked", untracked)):
+        if paths:
+            more = f" and {len(paths) - _MOST_FILES} more" if len(paths) > _MOST_FILES else ""
+            lines.append(f"{label}: {', '.join(paths[:_MOST_FILES])}{more}")
+    return "\n".join(lines)
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    # Without the option, `git status` takes the index lock, and the user's own commit may fail.
+    return subprocess.run(
+        ["git", "--no-optional-locks", "-C", str(folder), *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        check=True,
+        timeout=_PATIENCE_SECONDS,
+        encoding="utf-8",
+        errors="replace",
+    ).stdout
