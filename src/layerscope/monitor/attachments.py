@@ -7,7 +7,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from layerscope.hooks.optimizers import as_optimizers
+from layerscope.hooks.names import named_modules, unwrap
+from layerscope.hooks.optimizers import as_optimizers, held_by
+from layerscope.hooks.selection import some_names
 from layerscope.monitor.outlet import Outlet, destination
 from layerscope.monitor.slots import Slot
 from layerscope.probes.base import Probe
@@ -31,6 +33,24 @@ class Subject:
         if scaler is not None and not hasattr(scaler, "get_scale"):
             raise TypeError(f"scaler must be a torch.amp.GradScaler or None, got {scaler!r}")
         return cls(model, as_optimizers(optimizer), scaler)
+
+    def part(self, name: str | None) -> "Subject":
+        """A submodule, with its own wrapper if it has one, and the optimizers that train it."""
+        if not name:
+            return self
+        module = self.model
+        for key in name.split("."):
+            children = dict(unwrap(module).named_children())
+            if key not in children:
+                raise ValueError(
+                    f"module={name!r} is not a submodule of {type(unwrap(self.model)).__name__}. "
+                    + some_names(named_modules(self.model))
+                )
+            module = children[key]
+        own = {id(parameter) for parameter in module.parameters()}
+        relevant = tuple(o for o in self.optimizers if any(id(p) in own for p in held_by(o)))
+        root = self.model if self.root is None else self.root
+        return Subject(module, relevant or self.optimizers, self.scaler, root)
 
 
 def as_probes(value: object) -> list[Probe]:
@@ -75,8 +95,21 @@ class Attachments:
                 return known
         return subject
 
+    def add(self, subject: Subject, probe: Probe, sinks: Iterable[Sink]) -> Subject:
+        """Give `probe` a slot, the last one of the subject that is returned."""
+        subject = self.same_as(subject)
+        if subject not in self.subjects:
+            self.subjects.append(subject)
+        slot = Slot(probe, [])
+        subject.slots.append(slot)
+        for sink in sinks:
+            slot.outlets.append(self.outlet_for(sink))
+        for outlet in (*slot.outlets, *self.common):
+            outlet.strict |= probe.strict
+        return subject
+
     def superseded(
-        self, model: nn.Module, probes: Sequence[Probe], sinks: Sequence[Sink]
+        self, whole: Subject, probes: Sequence[Probe], sinks: Sequence[Sink]
     ) -> list[Slot]:
         """The slots that new probes replace. Raises if they clash with one that cannot be.
 
@@ -98,6 +131,7 @@ class Attachments:
                     replaced.append(slot)
             if probes.count(probe) > 1:
                 raise ValueError(_in_use(probe))
+            model = whole.part(probe.module).model
             tags = probe.claims(model) if probe.enabled and places else set()
             for other, other_tags, other_slot in taken:
                 if not (shared := tags & other_tags):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from layerscope import options, sinks
-from layerscope.probes.base import Probe
+from layerscope.probes.base import Probe, opaque
 from layerscope.records import Frame
 from layerscope.sinks.base import Sink
 
@@ -49,6 +49,7 @@ class FallbackTensorBoard(sinks.TensorBoard):
         super().write(frame)
 
 
+@opaque
 @dataclass(kw_only=True, eq=False)
 class Report(Probe):
     """Adds a run folder to the sinks, and with it `report.html` at the end of training.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from torch import nn
 
@@ -13,6 +13,23 @@ from layerscope.records import Record
 
 if TYPE_CHECKING:
     from layerscope.context.step import Step
+
+T = TypeVar("T", bound=type)
+
+
+class _Hidden:
+    def __get__(self, instance: object, owner: type) -> Any:
+        raise AttributeError("__dataclass_fields__")
+
+
+def opaque(kind: T) -> T:
+    """Keep a probe's instances from being taken for data. Put it above `@dataclass`.
+
+    OmegaConf turns any dataclass instance into a config, so Hydra's `instantiate` could not return
+    a list of probes. The result is a subclass, so that further dataclasses still inherit the fields.
+    """
+    members = {"__doc__": kind.__doc__, "__module__": kind.__module__}
+    return cast(T, type(kind.__name__, (kind,), {**members, "__dataclass_fields__": _Hidden()}))
 
 
 @dataclass(kw_only=True, eq=False)
@@ -27,12 +44,14 @@ class Probe:
         enabled: False switches the probe off.
         strict: Raise the probe's errors, and its sinks', instead of warning.
         prefix: Put before each name, as in `gradients/<prefix>/fc.weight`.
+        module: The dotted name of a submodule to watch instead of the whole model.
         is_default: Behave as one of `defaults()`: stand down quietly where the model does not fit.
     """
 
     enabled: bool = True
     strict: bool = False
     prefix: str = ""
+    module: str | None = None
     is_default: bool = False
 
     kind: ClassVar[str] = ""
@@ -46,6 +65,8 @@ class Probe:
         options.flag("enabled", self.enabled)
         options.flag("strict", self.strict)
         self.prefix = options.text("prefix", self.prefix).strip("/")
+        if self.module is not None:
+            options.text("module", self.module)
         options.flag("is_default", self.is_default)
 
     @property

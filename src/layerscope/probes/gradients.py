@@ -11,10 +11,12 @@ from layerscope import options
 from layerscope.context.step import Step
 from layerscope.context.target import Target
 from layerscope.hooks.names import named_parameters
+from layerscope.probes.base import opaque
 from layerscope.probes.tensors import TensorProbe, true_norm
 from layerscope.records import Record, Scalar
 
 
+@opaque
 @dataclass(kw_only=True, eq=False)
 class GradientHistograms(TensorProbe):
     """Each parameter's gradient, once an optimizer step: accumulated, unscaled and whole.

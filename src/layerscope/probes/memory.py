@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from layerscope.context.memory import Memory
 from layerscope.context.step import Step
-from layerscope.probes.base import StepProbe
+from layerscope.probes.base import StepProbe, opaque
 from layerscope.records import Record, Scalar
 
 
+@opaque
 @dataclass(kw_only=True, eq=False)
 class MemoryUsage(StepProbe):
     """Bytes held by the process, the parameters, gradients and optimizer, and each CUDA device.

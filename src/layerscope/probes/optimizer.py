@@ -15,11 +15,12 @@ from layerscope.context.target import Target
 from layerscope.context.view import View
 from layerscope.hooks.names import named_parameters
 from layerscope.hooks.selection import Selection
-from layerscope.probes.base import StepProbe
+from layerscope.probes.base import StepProbe, opaque
 from layerscope.probes.tensors import true_norm
 from layerscope.records import Record, Scalar
 
 
+@opaque
 @dataclass(kw_only=True, eq=False)
 class OptimizerStats(StepProbe):
     """The learning rate that each group used in the step, as `lr/<group>`.

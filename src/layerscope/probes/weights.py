@@ -10,10 +10,12 @@ from layerscope import options
 from layerscope.context.step import Step
 from layerscope.context.target import Target
 from layerscope.hooks.names import named_buffers, named_parameters
+from layerscope.probes.base import opaque
 from layerscope.probes.tensors import Reading, TensorProbe
 from layerscope.records import Record, Scalar
 
 
+@opaque
 @dataclass(kw_only=True, eq=False)
 class WeightStats(TensorProbe):
     """Each parameter before the update, frozen ones too and tied ones once.

@@ -1,0 +1,42 @@
+# Every target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = -m pip install --quiet --constraint
+
+export WANDB_MODE = offline
+export WANDB_ERROR_REPORTING = false
+
+.PHONY: demo test lint benchmark test-wheel test-oldest
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/with_lightning.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs the built package, and the repository through git, into clean environments.
+test-wheel: $(VENV)/.dev
+	$(BIN)/python -m tests.installation.check
+
+# The tests on the lowest versions that pyproject.toml allows.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python $(INSTALL) constraints-oldest.txt --editable ".[test]"
+	.venv-oldest/bin/python -m pytest --numprocesses 2 --dist loadfile
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python $(INSTALL) constraints.txt --editable ".[$*]"
+	touch $@

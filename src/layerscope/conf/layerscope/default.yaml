@@ -1,0 +1,28 @@
+# @package callbacks
+defaults:
+  - gradients
+  - weights
+  - erf
+  - memory
+  - graph
+  - activations
+  - optimizer
+  - diagnostics
+  - _self_
+
+gradients:
+  is_default: true
+weights:
+  is_default: true
+erf:
+  is_default: true
+memory:
+  is_default: true
+graph:
+  is_default: true
+activations:
+  is_default: true
+optimizer:
+  is_default: true
+diagnostics:
+  is_default: true
