@@ -4,6 +4,7 @@ import copy
 import logging
 import random
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import lightning.pytorch as pl
@@ -29,6 +30,15 @@ QUIET = {
     "enable_progress_bar": False,
     "enable_model_summary": False,
 }
+
+
+def every_probe(namespace, every_n_steps):
+    """Gradients and weights first."""
+    return [
+        *namespace.defaults(every_n_steps),
+        namespace.Samples(is_default=True),
+        namespace.RunInfo(),
+    ]
 
 
 def mlp():
@@ -262,11 +272,13 @@ def train(front, recipe, make_probes, logger=None, **trainer_options):
             return stepper.loss
 
         engine = Engine(step)
-        if probes:
-            monitor = ignite_probes.attach(
-                engine, model, optimizer, probes, logger=logger or sink, scaler=scaler
-            ).monitor
-        engine.run(_Epochs(data), max_epochs=recipe.epochs)
+        with ExitStack() as stack:
+            if probes:
+                handle = ignite_probes.attach(
+                    engine, model, optimizer, probes, logger or sink, scaler
+                )
+                monitor = stack.enter_context(handle).monitor
+            engine.run(_Epochs(data), max_epochs=recipe.epochs)
     elif probes:
         with layerscope.watch(model, optimizer, probes, logger or [sink], scaler) as monitor:
             _loop(recipe, stepper, data, monitor)

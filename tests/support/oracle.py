@@ -9,7 +9,7 @@ from tests.support.loops import x_of
 def assert_histogram(counts, edges, values, rel=1e-5):
     """A value within rounding of an edge may fall on either side of it."""
     values = np.sort(values[np.isfinite(values)], axis=None)
-    slack = rel * np.abs(values).max()
+    slack = rel * float(np.abs(values).max())
     assert counts.sum() == values.size
     assert edges[[0, -1]] == pytest.approx(values[[0, -1]], abs=slack)
     below = np.cumsum(counts)[:-1]
