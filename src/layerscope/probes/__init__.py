@@ -8,6 +8,7 @@ from layerscope.context.view import View
 from layerscope.probes.activations import ActivationStats
 from layerscope.probes.base import Probe, StepProbe
 from layerscope.probes.bundle import bundle
+from layerscope.probes.diagnostics import Diagnostics
 from layerscope.probes.gradients import GradientHistograms
 from layerscope.probes.graph import ModelGraph
 from layerscope.probes.memory import MemoryUsage
@@ -19,6 +20,7 @@ from layerscope.probes.weights import WeightStats
 
 __all__ = [
     "ActivationStats",
+    "Diagnostics",
     "EffectiveReceptiveField",
     "GradientHistograms",
     "MemoryUsage",

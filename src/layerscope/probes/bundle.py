@@ -26,7 +26,7 @@ def bundle(
     left_out = options.strings("exclude", exclude, DEFAULT_CLASSES)
     made: list[Probe] = []
     for name, class_name in DEFAULT_CLASSES.items():
-        if name not in left_out and class_name in classes:  # TEMPORARY
+        if name not in left_out:
             kind = classes[class_name]
             sampling = {"every_n_steps": every_n_steps} if issubclass(kind, StepProbe) else {}
             made.append(kind(is_default=True, **sampling))

@@ -14,6 +14,7 @@ from layerscope.probes.bundle import bundle
 __all__ = [
     "ActivationStats",
     "Attachable",
+    "Diagnostics",
     "EffectiveReceptiveField",
     "GradientHistograms",
     "Handle",
@@ -31,6 +32,10 @@ __all__ = [
 
 class ActivationStats(probes.ActivationStats, Attachable):
     __doc__ = probes.ActivationStats.__doc__
+
+
+class Diagnostics(probes.Diagnostics, Attachable):
+    __doc__ = probes.Diagnostics.__doc__
 
 
 class EffectiveReceptiveField(probes.EffectiveReceptiveField, Attachable):

@@ -14,6 +14,7 @@ from layerscope.probes.bundle import bundle
 
 __all__ = [
     "ActivationStats",
+    "Diagnostics",
     "EffectiveReceptiveField",
     "GradientHistograms",
     "MemoryUsage",
@@ -30,6 +31,10 @@ __all__ = [
 
 class ActivationStats(probes.ActivationStats, ProbeCallback):
     __doc__ = probes.ActivationStats.__doc__
+
+
+class Diagnostics(probes.Diagnostics, ProbeCallback):
+    __doc__ = probes.Diagnostics.__doc__
 
 
 class EffectiveReceptiveField(probes.EffectiveReceptiveField, ProbeCallback):

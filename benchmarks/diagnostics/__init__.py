@@ -1,0 +1,1 @@
+"""How often `Diagnostics` names a planted fault, and whether it stays silent on healthy runs."""

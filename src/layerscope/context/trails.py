@@ -1,0 +1,228 @@
+"""Reading the way that non-finite values took through a step's passes, and how large values got."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from layerscope.context.batch import Batch
+from layerscope.context.reader import Reader
+from layerscope.context.tray import Tray
+from layerscope.hooks.extremes import Extremes, Range, measurable, range_of
+from layerscope.hooks.handles import Hooks
+from layerscope.hooks.names import join, named_modules, unwrap
+from layerscope.hooks.structure import dotted, tensors_in
+from layerscope.hooks.taps import Tap
+
+if TYPE_CHECKING:
+    from layerscope.context.step import Step
+
+_STATES = ("", "-inf", "inf", "NaN")  # from finite to worst
+_TAKES_MASKS = (nn.Softmax, nn.LogSoftmax)
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """A call that returned "NaN", "inf" or "-inf". `given` is the same for its input, or empty.
+
+    -inf counts as given only in the first argument, and not to a softmax: elsewhere it is a mask.
+    """
+
+    module: str
+    given: str
+    made: str
+    is_half: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Trail:
+    """The non-finite values that one rank met. `rank` is None where there is only one.
+
+    Attributes:
+        batch: What was wrong with each such tensor of the batch, by its path.
+        forward: In the order in which the calls returned.
+        ends_badly: Whether the last of them was a pass's last call.
+        backward: The module whose backward pass made the first one, or None for the code after
+            the model; and what it made.
+    """
+
+    rank: int | None
+    batch: dict[str, str]
+    forward: tuple[Sighting, ...]
+    ends_badly: bool
+    backward: tuple[str | None, str] | None
+
+
+@dataclass(frozen=True, slots=True)
+class HalfGradient:
+    """The fp16 gradient of a layer's output as computed, with any loss scale in it."""
+
+    peak: float
+    zeros: float
+
+
+class Trails(Reader):
+    """Call `watch` to begin.
+
+    Attributes:
+        found: A trail for each rank that met a non-finite value.
+        called: The modules that ran, in the order in which they first returned.
+        peaks: The largest magnitude in the output of each module that has parameters of its own.
+        inputs: This rank's copies of the batch and of the model's arguments, on request.
+    """
+
+    name = "non-finite values"
+
+    def __init__(self, step: "Step") -> None:
+        super().__init__(step)
+        self.found: list[Trail] = []
+        self.called: list[str] = []
+        self.peaks: dict[str, float] = {}
+        self.half_gradients: dict[str, HalfGradient] = {}
+        self.inputs: dict[str, Tensor] = {}
+        self._tray = step.reader(Tray)
+        self._count_zeros = self._keep_inputs = False
+        self._modules = named_modules(step.target.model)
+        self._batch: list[tuple[str, Range]] = []
+        self._counts = {"batch": 0, "input": 0}
+        self._passes: list[Extremes] = []
+        self._hooks = Hooks(live=True)
+        model, root = step.target.model, step.target.root
+        self._tap = Tap(model, lambda: Extremes(self._count_zeros), root)
+        self._tap.add(self._modules, gradients=True)
+        self._error: Exception | None = None
+        # A hook would take a TransformerEncoderLayer off its fused path in validation.
+        is_fusable = isinstance(unwrap(model), nn.TransformerEncoderLayer)
+        if "" not in self._tap.obstacles and not is_fusable:
+            self._hooks.before(unwrap(model), self._entered)
+
+    def watch(self, *, count_zeros: bool, keep_inputs: bool) -> None:
+        self._count_zeros |= count_zeros
+        self._keep_inputs |= keep_inputs
+
+    def see_batch(self, batch: Any) -> None:
+        self._note_input("batch", batch)
+
+    def at_end(self, batch: Batch) -> None:
+        self._stop()
+        self._passes = self._tap.take()
+        if self._error is not None:
+            raise self._error
+        ranges = [values for _, values in self._batch]
+        for heard in self._passes:
+            ranges += [values for call in heard.calls for values in (*call.inputs, *call.outputs)]
+            for arrival in heard.arrivals:
+                ranges += [arrival.values] if arrival.values else []
+                self._tray.put(*([] if arrival.zeros is None else [arrival.zeros]))
+        self._tray.put(*(bound for values in ranges for bound in values))
+
+    def conclude(self) -> Any:
+        calls = [call for heard in self._passes for call in heard.calls]
+        layers = {name for name, module in self._modules.items() if module._parameters}
+        peaks: dict[str, float] = {}
+        for call in calls:
+            if call.module in layers and call.outputs:
+                peak = self._peak(call.outputs[0])
+                peaks[call.module] = _larger(peak, peaks.get(call.module, 0.0))
+        halves: dict[str, HalfGradient] = {}
+        for arrival in (arrival for heard in self._passes for arrival in heard.arrivals):
+            if arrival.module in layers and arrival.values and arrival.zeros is not None:
+                half = HalfGradient(self._peak(arrival.values), self._tray.number(arrival.zeros))
+                _keep_larger(halves, arrival.module, half)
+        return self._trail(), list(dict.fromkeys(call.module for call in calls)), peaks, halves
+
+    def merge(self, parts: list[Any]) -> None:
+        halves: dict[str, HalfGradient] = {}
+        for trail, called, peaks, their_halves in parts:
+            self.found += [] if trail is None else [trail]
+            self.called = list(dict.fromkeys([*self.called, *called]))
+            for name, peak in peaks.items():
+                self.peaks[name] = _larger(peak, self.peaks.get(name, 0.0))
+            for name, half in their_halves.items():
+                _keep_larger(halves, name, half)
+        self.half_gradients = {name: halves[name] for name in self.called if name in halves}
+
+    def release(self) -> None:
+        self._stop()
+        self._passes, self._batch, self.inputs = [], [], {}
+
+    def _stop(self) -> None:
+        self._tap.remove()
+        self._hooks.remove()
+
+    def _entered(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            if torch.is_grad_enabled():
+                self._note_input("input", {**dict(enumerate(args)), **kwargs})
+        except Exception as error:  # it must not reach the user's forward
+            self._error = error
+
+    def _note_input(self, kind: str, value: Any) -> None:
+        for path, tensor in measurable(value):
+            self._batch.append((dotted((kind, *path)), range_of(tensor)))
+        if self._keep_inputs:
+            for path, tensor in tensors_in(value):
+                key = join(f"{kind}{self._counts[kind]}", dotted(path)).rstrip(".")
+                self.inputs[key] = tensor.detach().clone()
+        self._counts[kind] += 1
+
+    def _trail(self) -> Trail | None:
+        batch = {path: state for path, values in self._batch if (state := self._state([values]))}
+        forward: list[Sighting] = []
+        ends_badly = False
+        for heard in self._passes:
+            forward += self._sightings(heard)
+            ends_badly |= any(self._state(call.outputs) for call in heard.calls[-1:])
+        backward = next(filter(None, map(self._backward_origin, self._passes)), None)
+        if not (batch or forward or backward):
+            return None
+        target = self.step.target
+        rank = target.rank if target.world_size > 1 else None
+        return Trail(rank, batch, tuple(dict.fromkeys(forward)), ends_badly, backward)
+
+    def _sightings(self, heard: Extremes) -> Iterator[Sighting]:
+        for call in heard.calls:
+            if made := self._state(call.outputs):
+                given = self._state(call.inputs)
+                if given == "-inf":
+                    takes_masks = isinstance(self._modules[call.module], _TAKES_MASKS)
+                    given = "" if takes_masks else self._state(call.inputs[:1])
+                yield Sighting(call.module, given, made, call.is_half)
+
+    def _backward_origin(self, heard: Extremes) -> tuple[str | None, str] | None:
+        for index, arrival in enumerate(heard.arrivals):
+            if state := self._state([arrival.values] if arrival.values else []):
+                # Whatever used this output has just been through its backward pass.
+                earlier = (other.module for other in reversed(heard.arrivals[:index]))
+                user = next((name for name in earlier if name in heard.users[arrival.module]), None)
+                if user is not None:
+                    return user, state
+                caller = heard.wrappers.get(arrival.module, arrival.module)
+                called = {call.module for call in heard.calls}
+                while caller:
+                    if (caller := caller.rpartition(".")[0]) in called:
+                        return caller, state
+                return None, state
+        return None
+
+    def _state(self, ranges: Sequence[Range]) -> str:
+        worst = 0
+        for least, greatest in (map(self._tray.number, values) for values in ranges):
+            found = (True, least == -math.inf, greatest == math.inf, math.isnan(least))
+            worst = max(worst, max(index for index, holds in enumerate(found) if holds))
+        return _STATES[worst]
+
+    def _peak(self, values: Range) -> float:
+        return max(abs(self._tray.number(bound)) for bound in values)
+
+
+def _larger(first: float, second: float) -> float:
+    return second if math.isnan(second) or second > first else first
+
+
+def _keep_larger(halves: dict[str, HalfGradient], name: str, half: HalfGradient) -> None:
+    if name not in halves or half.peak > halves[name].peak:
+        halves[name] = half

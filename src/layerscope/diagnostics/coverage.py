@@ -1,0 +1,56 @@
+"""Saying which checks run and which cannot, so that silence is never taken for health."""
+
+from collections.abc import Collection
+
+from torch import nn
+
+from layerscope.context.target import Target
+from layerscope.diagnostics.examiner import KINDS
+from layerscope.hooks.compiled import compiled_names
+from layerscope.hooks.handles import takes_hooks
+from layerscope.hooks.names import named_modules, named_parameters
+from layerscope.hooks.shards import obstacle
+
+_NEED_HOOKS = ("dead_units", "saturated_units", "gradient_underflow")
+_NEED_OPTIMIZER = (
+    "not_in_optimizer",
+    "gradients_not_zeroed",
+    "update_too_large",
+    "update_too_small",
+)
+_NEED_NO_GRADIENT = ("non_finite", "memory_leak", *_NEED_HOOKS)
+_NEED_SHAPES = ("vanishing_gradients", "update_too_large", "update_too_small")
+
+
+def describe_checks(
+    target: Target, ignore: Collection[str], period: int, hooks_are_silent: bool
+) -> str:
+    """A few sentences for the top of the report."""
+    model, root = target.model, target.root
+    modules, parameters = named_modules(model), named_parameters(model).values()
+    compiled = compiled_names(model, root)
+    hidden = [name for name in modules if name in compiled or not takes_hooks(modules[name])]
+    is_replicated = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
+    is_opaque = len(hidden) == len(modules) or is_replicated or hooks_are_silent
+    unreadable = next(filter(None, (obstacle(p, gradient=True) for p in parameters)), None)
+    is_flat = target.sharded and all(parameter.ndim < 2 for parameter in parameters)
+    gaps = [
+        (True, ignore, "ignored"),
+        (unreadable, [kind for kind in KINDS if kind not in _NEED_NO_GRADIENT], unreadable),
+        (is_opaque, _NEED_HOOKS, "hooks do not see into a compiled, scripted or replicated model"),
+        (not target.optimizers, _NEED_OPTIMIZER, "no optimizer was given"),
+        (target.sharded, ["gradients_not_zeroed"], "the model is sharded"),
+        (is_flat, _NEED_SHAPES, "FSDP has flattened the weights"),
+    ]
+    left, sentences = list(KINDS), []
+    for holds, kinds, reason in gaps:
+        if holds and (lost := [kind for kind in left if kind in kinds]):
+            left = [kind for kind in left if kind not in lost]
+            sentences.append(f"Not checked: {', '.join(lost)} ({reason}).")
+    if hidden and not is_opaque:
+        sentences.append(
+            f"Not seen: the outputs of {len(hidden)} compiled or scripted modules, "
+            f"from {hidden[0]} on."
+        )
+    when = "in every step" if period == 1 else f"every {period} steps"
+    return " ".join([f"Checked {when}: {', '.join(left) or 'nothing'}.", *sentences])

@@ -1,0 +1,186 @@
+"""Gradients that shrink or grow over depth, spike over time, or are lost in fp16."""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from itertools import pairwise
+from statistics import median
+
+from layerscope.diagnostics.evidence import Evidence, owner_of
+from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
+from layerscope.diagnostics.thresholds import Thresholds
+
+_FEWEST_LAYERS = 4
+_HISTORY = 20
+_SHORTEST_HISTORY = 4
+_ABOVE_PEAK = 5.0  # a run that has converged may jump a long way and still be far below its start
+_FP16_FLOOR = 16 * 2.0**-24  # sixteen times the smallest number that fp16 has
+
+
+class VanishingGradients(Rule):
+    kind = "vanishing_gradients"
+    explains = ("update_too_small", "gradient_underflow")
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        super().__init__(thresholds)
+        self._streak = Streak()
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        norms = _norms_by_depth(evidence)
+        holds = _rise(list(norms.values())) >= self.thresholds.vanishing_ratio
+        if not self._streak.extend(evidence, holds):
+            return None
+        first, *_, last = norms
+        return Suspicion(
+            _layer(first),
+            f"the gradient's norm shrinks over {len(norms)} layers, from {norms[last]:.2g} in "
+            f"{last} to {norms[first]:.2g} in {first}, so the early layers hardly learn. Try "
+            "residual connections, normalization, ReLU in place of sigmoid, or larger initial "
+            "weights.",
+            self._streak.lasted(self.thresholds.patience),
+        )
+
+
+class ExplodingGradients(Rule):
+    kind = "exploding_gradients"
+    explains = ("update_too_large", "dead_units", "saturated_units", "update_too_small")
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        super().__init__(thresholds)
+        self._streak = Streak()
+        self._history: deque[tuple[float, float | None]] = deque(maxlen=_HISTORY)
+        self._peaks: dict[str, float] = {}
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        spike = self._spike(evidence)
+        return self._over_depth(evidence) or spike
+
+    def _over_depth(self, evidence: Evidence) -> Suspicion | None:
+        norms, limit = _norms_by_depth(evidence), self.thresholds.exploding_ratio
+        # Where the signal grows in both directions, every layer's gradient is equally huge.
+        layers = dict.fromkeys(map(owner_of, norms))
+        peaks = {name: evidence.peaks[name] for name in layers if evidence.peaks.get(name)}
+        backward = _rise(list(norms.values())[::-1]) >= limit
+        forward = _rise(list(peaks.values())) >= limit and max(peaks.values()) >= limit
+        if not self._streak.extend(evidence, backward or forward):
+            return None
+        first, *_, last = norms
+        if backward:
+            seen = (
+                f"the gradient's norm grows over {len(norms)} layers, from {norms[last]:.2g} in "
+                f"{last} to {norms[first]:.2g} in {first}"
+            )
+        else:
+            start, *_, end = peaks
+            seen = (
+                f"the gradient's norm is {norms[first]:.2g}, as outputs grow over {len(peaks)} "
+                f"layers, from {peaks[start]:.2g} in {start} to {peaks[end]:.2g} in {end}"
+            )
+        return Suspicion(
+            _layer(first),
+            f"{seen}. Try smaller initial weights, normalization or residual connections.",
+            self._streak.lasted(self.thresholds.patience),
+        )
+
+    def _spike(self, evidence: Evidence) -> Suspicion | None:
+        # What no optimizer holds is never zeroed, and what was just unfrozen has no history.
+        norms = {
+            name: evidence.gradient_norms[name]
+            for name, role in evidence.roles.items()
+            if name in evidence.gradient_norms
+            and (role.optimizer is not None or not evidence.has_optimizer)
+        }
+        known = {name: norm for name, norm in norms.items() if name in self._peaks}
+        total, peak = math.hypot(*known.values()), math.hypot(*self._peaks.values())
+        earlier, peaks = list(self._history), dict(self._peaks)
+        if any(norms.values()):
+            self._history.append((math.hypot(*norms.values()), evidence.loss))
+        self._peaks.update({name: max(norm, peaks.get(name, 0.0)) for name, norm in norms.items()})
+        if len(earlier) < _SHORTEST_HISTORY or total < _ABOVE_PEAK * peak:
+            return None
+        usual = median(norm for norm, _ in earlier)
+        losses = [loss for _, loss in earlier if loss is not None]
+        # Gradients also leap when a run leaves a plateau, but then the loss falls.
+        has_improved = evidence.loss is not None and losses and evidence.loss < min(losses)
+        if total < self.thresholds.spike_ratio * usual or has_improved:
+            return None
+        leader = max(known, key=lambda name: known[name])
+        return Suspicion(
+            _layer(leader),
+            f"the total gradient norm is {total:.3g}, {total / usual:,.0f} times its median of "
+            f"{usual:.3g} over the last {len(earlier)} samples. {leader} leads with "
+            f"{known[leader]:.3g}; its largest so far was {peaks[leader]:.3g}. Look at this "
+            "step's batch, clip the gradients, or lower the learning rate.",
+        )
+
+
+class GradientUnderflow(Rule):
+    """Zeros alone prove nothing, as ReLU makes them too. What is left must be at fp16's floor."""
+
+    kind = "gradient_underflow"
+    explains = ("vanishing_gradients", "update_too_small")
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        super().__init__(thresholds)
+        self._streak = Streak()
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        layers = evidence.half_gradients
+        faint = [name for name, gradient in layers.items() if 0 < gradient.peak <= _FP16_FLOOR]
+        if (
+            evidence.loss_scale is None
+            and evidence.loss
+            and not any(gradient.peak for gradient in layers.values())
+        ):
+            faint = list(layers)
+        share = self.thresholds.underflow_share
+        lost = [name for name in faint if layers[name].zeros >= share]
+        # A lone faint layer stands before a gate or an adapter that starts at zero.
+        silent = [name for name, gradient in layers.items() if gradient.peak <= _FP16_FLOOR]
+        if not self._streak.extend(evidence, bool(lost) and len(silent) >= share * len(layers)):
+            return None
+        name = lost[-1]  # the first that the backward pass meets
+        remedy = (
+            "Use a GradScaler, or bfloat16"
+            if evidence.loss_scale is None
+            else f"The loss scale of {evidence.loss_scale:g} is too low: raise it, or use bfloat16"
+        )
+        return Suspicion(
+            name,
+            f"{layers[name].zeros:.0%} of the fp16 gradient of its output is zero, and the largest "
+            f"value is {layers[name].peak:.2g}, where fp16 ends at 6e-08."
+            f"{likewise(lost[::-1], name)} {remedy}.",
+            self._streak.lasted(self.thresholds.patience),
+        )
+
+
+def _norms_by_depth(evidence: Evidence) -> Mapping[str, float]:
+    """Exact zeros come from dead units and from layers that start at zero, so they are left out."""
+    norms, roles = evidence.gradient_norms, evidence.roles
+    chains: dict[int | None, list[str]] = {}
+    for name in evidence.matrices():
+        if norms.get(name) and (roles[name].optimizer is not None or not evidence.has_optimizer):
+            chains.setdefault(roles[name].optimizer, []).append(name)
+    # Each optimizer of a GAN follows another loss, so their gradients cannot be compared.
+    found = [{name: norms[name] for name in evidence.by_depth(c)} for c in chains.values()]
+
+    def steepness(chain: Mapping[str, float]) -> float:
+        values = list(chain.values())
+        return max(_rise(values), _rise(values[::-1]))
+
+    return max(found, key=steepness, default={})
+
+
+def _rise(values: list[float]) -> float:
+    """The factor from the first value to the last, without its largest single jump.
+
+    One jump is a gate, a scale or a layer that starts near zero. A fault of depth builds up.
+    """
+    if len(values) < _FEWEST_LAYERS:
+        return 1.0
+    jump = max(after / before for before, after in pairwise(values))
+    return values[-1] / values[0] / max(jump, 1.0)
+
+
+def _layer(parameter: str) -> str:
+    return owner_of(parameter) or parameter

@@ -1,0 +1,67 @@
+"""Memory that grows steadily."""
+
+import numpy as np
+
+from layerscope.diagnostics.evidence import Evidence
+from layerscope.diagnostics.rule import Rule, Suspicion
+from layerscope.diagnostics.thresholds import Thresholds
+
+_WARM_UP_STEPS = 20
+_SHORTEST, _LONGEST = 8, 64  # samples
+_PARTS = 4
+_EVENNESS = 0.5
+
+
+class MemoryLeak(Rule):
+    """Caches and allocators grow in jumps and level off. A leak goes on at the same rate."""
+
+    kind = "memory_leak"
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        super().__init__(thresholds)
+        self._start: int | None = None
+        self._histories: dict[str, list[tuple[int, int]]] = {}
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        self._start = evidence.steps_done if self._start is None else self._start
+        if evidence.steps_done < self._start + _WARM_UP_STEPS:
+            return None
+        for name, size in evidence.memory.items():
+            history = self._histories.setdefault(name, [])
+            history.append((evidence.steps_done, size))
+            if len(history) > _LONGEST:  # thin out the crowded part, so that slow leaks add up
+                gaps = [
+                    after[0] - before[0]
+                    for before, after in zip(history, history[2:-_SHORTEST], strict=False)
+                ]
+                del history[gaps.index(min(gaps)) + 1]
+        # A device first: it is the more telling of the two.
+        for name in sorted(evidence.memory):
+            history = self._histories[name]
+            for start in range(0, len(history) - _SHORTEST + 1, _PARTS):
+                if suspicion := self._judge(name, history[start:]):
+                    return suspicion
+        return None
+
+    def _judge(self, name: str, history: list[tuple[int, int]]) -> Suspicion | None:
+        steps, sizes = np.array(history, np.float64).T
+        span, grown = steps[-1] - steps[0], sizes[-1] - sizes[0]
+        if grown < self.thresholds.leak_megabytes * 1e6 or span < self.thresholds.patience_steps:
+            return None
+        marks = np.interp(np.linspace(steps[0], steps[-1], _PARTS + 1), steps, sizes)
+        if np.diff(marks).min() < _EVENNESS * grown / _PARTS:
+            return None
+        return Suspicion(
+            name,
+            f"memory has grown steadily by {_bytes(grown / span)} a step for {span:.0f} steps, "
+            f"from {_bytes(sizes[0])} to {_bytes(sizes[-1])}. Unless a cache is filling, look for "
+            "a list or a running sum that keeps tensors: keep loss.item() or output.detach(), "
+            "and no more of them than you need.",
+        )
+
+
+def _bytes(size: float) -> str:
+    unit, name = next(
+        u for u in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")) if size >= u[0] or u[0] == 1
+    )
+    return f"{size / unit:.3g} {name}"

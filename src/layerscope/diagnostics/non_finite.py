@@ -1,0 +1,179 @@
+"""NaN and infinity, and where they began.
+
+A non-finite value is a fault only once it reaches the loss, a gradient or a weight. That leaves out
+attention masks, and missing values that a model masks by itself.
+"""
+
+import math
+from collections.abc import Mapping
+
+from layerscope.context.trails import Sighting, Trail
+from layerscope.diagnostics.evidence import Evidence, enclosing
+from layerscope.diagnostics.rule import Rule, Streak, Suspicion
+from layerscope.diagnostics.thresholds import Thresholds
+
+_SKIPS = 30  # a GradScaler halves its scale at each, so it needs far fewer to find one
+_FORWARD = (
+    "Look there for a division by zero, a log or square root of zero or less, an exp that "
+    "overflows, or a row that is masked throughout."
+)
+_BACKWARD = (
+    "Look for a sqrt, norm, pow or acos at the edge of its range, or a torch.where over NaN."
+)
+
+
+class NonFinite(Rule):
+    kind = "non_finite"
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        super().__init__(thresholds)
+        self._routine: set[tuple[str, str]] = set()  # what was non-finite to no effect
+        self._masks: set[str] = set()
+        self._overflows = Streak()
+        self._last_clean: Evidence | None = None
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        weights, gradients = _spoilt(evidence.weight_norms), _spoilt(evidence.gradient_norms)
+        has_bad_loss = evidence.loss is not None and not math.isfinite(evidence.loss)
+        has_nan_weight = any(math.isnan(evidence.weight_norms[name]) for name in weights)
+        self._overflows.extend(evidence, bool(gradients))
+        if not (gradients or has_bad_loss or has_nan_weight):
+            self._masks = set(weights)
+            for trail in evidence.trails:
+                self._routine.update(trail.batch.items())
+                self._routine.update((call.module, call.made) for call in trail.forward)
+            self._last_clean = Evidence(evidence.step, evidence.steps_done)
+            return None
+        weights = [
+            n for n in weights if n not in self._masks or math.isnan(evidence.weight_norms[n])
+        ]
+        if weights and (has_nan_weight or not gradients or self._is_fault(evidence)):
+            return self._in_weights(evidence, weights)
+        # Without a loss to go by, an output that is NaN shows that no loss scale is to blame.
+        has_bad_output = evidence.loss is None and any(
+            trail.ends_badly and trail.forward[-1].made != "-inf" for trail in evidence.trails
+        )
+        if has_bad_loss or has_bad_output:
+            found = (self._in_forward(evidence, trail) for trail in evidence.trails)
+            return next(filter(None, found), None) or _in_loss(evidence)
+        return (
+            _in_backward(evidence, gradients, self._context(evidence))
+            if self._is_fault(evidence)
+            else None
+        )
+
+    def _is_fault(self, evidence: Evidence) -> bool:
+        """Whether non-finite gradients are more than a GradScaler's routine overflow."""
+        if evidence.loss is not None and not math.isfinite(evidence.loss):
+            return True
+        if evidence.loss_scale is not None:
+            return evidence.loss_scale < self.thresholds.min_loss_scale
+        if evidence.skipped or not evidence.has_optimizer:  # there may be a scaler that we lack
+            return self._overflows.lasted(self.thresholds.patience, _SKIPS)
+        return True
+
+    def _context(self, evidence: Evidence) -> str:
+        if evidence.loss_scale is not None:
+            return f"the loss scale has collapsed to {evidence.loss_scale:.3g}: "
+        if evidence.skipped:
+            return f"gradients have not been finite for {self._overflows.steps} steps: "
+        return ""
+
+    def _in_weights(self, evidence: Evidence, names: list[str]) -> Suspicion:
+        name, clean = evidence.by_depth(names)[0], self._last_clean
+        what = "NaN" if math.isnan(evidence.weight_norms[name]) else "infinity"
+        seen = f"this weight holds {what} ({len(names)} of the {len(evidence.weight_norms)} do)"
+        if clean is None:
+            advice = " from the start. Check its initialization, or the checkpoint that it is from"
+        elif clean.steps_done == evidence.steps_done - 1:
+            advice = (
+                f", though all was finite in step {clean.step}. Look at the optimizer (an eps that "
+                "fp16 rounds to 0, a huge learning rate) and at code that writes to the weight"
+            )
+        else:
+            advice = (
+                f". All was finite in step {clean.step}, so it began between the samples: run "
+                "again with Diagnostics(trace_non_finite=True) to get the step and the module"
+            )
+        return Suspicion(name, f"{seen}{advice}.")
+
+    def _in_forward(self, evidence: Evidence, trail: Trail) -> Suspicion | None:
+        result = _on(trail) + (
+            "" if evidence.loss is None else f", and the loss is {evidence.loss}"
+        )
+        batch = dict(item for item in trail.batch.items() if item not in self._routine)
+        calls = [call for call in trail.forward if (call.module, call.made) not in self._routine]
+        first = next((call for call in calls if call.made != "-inf"), None)
+        if first is None and not trail.ends_badly:
+            calls = []  # masks only
+        cause = _maker(calls if first is None else calls[: calls.index(first) + 1])
+        spoilt = [path for path, what in batch.items() if what != "-inf" or (calls and not cause)]
+        if spoilt:
+            return Suspicion(
+                "input",
+                f"{spoilt[0]} holds {batch[spoilt[0]]} before the model has touched it{result}. "
+                "Check the data, and its normalization for a division by zero.",
+            )
+        # A module's own code may have made the value between the calls of two of its parts.
+        if cause := cause or next((call for call in calls if first and _holds(call, first)), None):
+            half = " Its output is fp16, which ends at 65,504: try bfloat16." * cause.is_half
+            return Suspicion(
+                cause.module or "model",
+                f"its input was finite, but its output holds {cause.made}{result}. "
+                f"{_FORWARD}{half}",
+            )
+        if first is None:
+            return None
+        return Suspicion(
+            first.module or "model",
+            f"code outside the modules gave it an input with {first.given}{result}. {_FORWARD}",
+        )
+
+
+def _maker(calls: list[Sighting]) -> Sighting | None:
+    """The call that made what the last one returns: itself, or the source of a -inf given to it."""
+    if not calls or calls[-1].given not in ("", "-inf"):
+        return None
+    found = None
+    for call in reversed(calls):
+        if found is not None and not (_holds(found, call) and call.made == found.made):
+            break
+        if not call.given:
+            found = call
+    return found
+
+
+def _holds(outer: Sighting, inner: Sighting) -> bool:
+    """Whether `outer` had a finite input, and `inner` is a part of it."""
+    return not outer.given and outer.module in ("", *enclosing(inner.module)[:-1])
+
+
+def _on(trail: Trail) -> str:
+    return "" if trail.rank is None else f" on rank {trail.rank}"
+
+
+def _in_loss(evidence: Evidence) -> Suspicion:
+    outputs = (
+        ", though the model's outputs are finite" if evidence.called and not evidence.trails else ""
+    )
+    return Suspicion(
+        "loss",
+        f"the loss is {evidence.loss}{outputs}. Look for NaN in the targets, a log of zero, or a "
+        "mean over no element, as when every target is ignored.",
+    )
+
+
+def _in_backward(evidence: Evidence, names: list[str], context: str) -> Suspicion:
+    count = f"{len(names)} of the {len(evidence.gradient_norms)} gradients are not finite"
+    trail = next((trail for trail in evidence.trails if trail.backward is not None), None)
+    if trail is None or trail.backward is None:
+        where, seen = evidence.by_depth(names)[-1], "its gradient is the first that is not finite"
+    else:
+        module, what = trail.backward
+        where = "loss" if module is None else module or "model"
+        seen = f"its backward pass turned a finite gradient into {what}{_on(trail)}"
+    return Suspicion(where, f"{context}{seen}, and {count}. {_BACKWARD}")
+
+
+def _spoilt(norms: Mapping[str, float]) -> list[str]:
+    return [name for name, norm in norms.items() if not math.isfinite(norm)]

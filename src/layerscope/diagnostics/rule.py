@@ -1,0 +1,65 @@
+"""What the rules have in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from layerscope.diagnostics.evidence import Evidence
+from layerscope.diagnostics.thresholds import Thresholds
+
+_NAMES_SHOWN = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Suspicion:
+    """What a rule sees in one step. It becomes a finding once it is `certain`."""
+
+    where: str
+    message: str
+    certain: bool = True
+
+
+class Rule:
+    """Looks for one kind of fault in one run, and remembers a bounded amount of it."""
+
+    kind: ClassVar[str]
+    explains: ClassVar[tuple[str, ...]] = ()
+    """The kinds that follow from this one, and are not reported beside it."""
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        self.thresholds = thresholds
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        raise NotImplementedError
+
+
+@dataclass
+class Streak:
+    """Counts the samples in a row, and the steps, for which something has held."""
+
+    samples: int = 0
+    steps: int = 0
+    _since: int = 0
+
+    def extend(self, evidence: Evidence, holds: bool = True) -> bool:
+        """Count one more sample, or start afresh. Returns `holds`."""
+        if not (holds and self.samples):
+            self._since = evidence.steps_done
+        self.samples = self.samples + 1 if holds else 0
+        self.steps = evidence.steps_done - self._since
+        return holds
+
+    def lasted(self, samples: int, steps: int = 0) -> bool:
+        return self.samples >= samples and self.steps >= steps
+
+
+def listed(names: Sequence[str]) -> str:
+    """A few names, and how many more there are."""
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def likewise(names: Sequence[str], named: str) -> str:
+    """A sentence on the other places with the same fault, if there are any."""
+    others = [name for name in names if name != named]
+    return f" The same goes for {listed(others)}." if others else ""

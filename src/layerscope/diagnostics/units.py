@@ -1,0 +1,122 @@
+"""Layers whose units stay where their activation function is flat."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope.context.units import UnitStates
+from layerscope.diagnostics.evidence import Evidence, owner_of
+from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
+from layerscope.diagnostics.thresholds import Thresholds
+
+_FEWEST_VALUES = 64  # for each unit; an expert may see only a few inputs in a batch
+_FEWEST_UNITS = 4  # a single gate may well stay shut
+
+
+@dataclass
+class _Stuck:
+    """The units that have been stuck in every sample of a streak."""
+
+    units: NDArray[np.bool_]
+    values: int = 0
+    streak: Streak = field(default_factory=Streak)
+
+
+class _FlatUnits(Rule):
+    saturates: ClassVar[bool]
+    flat_share: ClassVar[float]
+    """The share of a unit's values that must be on the flat part."""
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        super().__init__(thresholds)
+        self._layers: dict[str, _Stuck] = {}
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        names = [
+            name
+            for name, states in evidence.units.items()
+            if states.link.function.saturates == self.saturates
+            and self.applies(name, evidence)
+            and self._is_stuck(name, states, evidence)
+        ]
+        if not names:
+            return None
+        name = names[0]  # the layers after it get a constant input, so they follow
+        stuck = self._layers[name]
+        return Suspicion(
+            name,
+            self.describe(stuck, evidence.units[name].link.function.name, likewise(names, name)),
+            stuck.streak.lasted(self.thresholds.patience) and stuck.values >= _FEWEST_VALUES,
+        )
+
+    def limit(self) -> float:
+        raise NotImplementedError
+
+    def describe(self, stuck: _Stuck, function: str, others: str) -> str:
+        raise NotImplementedError
+
+    def applies(self, name: str, evidence: Evidence) -> bool:
+        return True
+
+    def _is_stuck(self, name: str, states: UnitStates, evidence: Evidence) -> bool:
+        now, stuck = states.flat >= self.flat_share, self._layers.pop(name, None)
+        if len(now) < _FEWEST_UNITS or now.mean() < self.limit():
+            return False
+        if (
+            stuck is None
+            or len(stuck.units) != len(now)
+            or (stuck.units & now).mean() < self.limit()
+        ):
+            stuck = _Stuck(now)
+        stuck.units = stuck.units & now
+        stuck.values += states.values
+        self._layers[name] = stuck
+        return stuck.streak.extend(evidence)
+
+
+class DeadUnits(_FlatUnits):
+    kind = "dead_units"
+    explains = ("vanishing_gradients", "gradient_underflow", "update_too_small")
+    saturates = False
+    flat_share = 1.0
+
+    def limit(self) -> float:
+        return self.thresholds.dead_share
+
+    def describe(self, stuck: _Stuck, function: str, others: str) -> str:
+        return (
+            f"{_count(stuck)} never turned the {function} after it on, in "
+            f"{stuck.streak.samples} sampled steps ({stuck.values:,} values each), so they pass "
+            f"back no gradient.{others} Lower the learning rate, check the layer's initial "
+            "weights and bias, or use LeakyReLU."
+        )
+
+
+class SaturatedUnits(_FlatUnits):
+    kind = "saturated_units"
+    explains = DeadUnits.explains
+    saturates = True
+    flat_share = 0.7
+
+    def limit(self) -> float:
+        return self.thresholds.saturated_share
+
+    def applies(self, name: str, evidence: Evidence) -> bool:
+        """Not to a generator's last layer, which feeds another model and may draw pure black."""
+        pair = (name, evidence.units[name].link.next_layer)
+        roles = evidence.roles.items()
+        return len({role.optimizer for key, role in roles if owner_of(key) in pair}) == 1
+
+    def describe(self, stuck: _Stuck, function: str, others: str) -> str:
+        return (
+            f"{_count(stuck)} drove the {function} after it to where its slope is below a "
+            f"twentieth, for {self.flat_share:.0%} or more of their values in each of "
+            f"{stuck.streak.samples} sampled steps.{others} Normalize the layer's input, or start "
+            "from smaller weights."
+        )
+
+
+def _count(stuck: _Stuck) -> str:
+    return f"{stuck.units.sum():,} of its {len(stuck.units):,} units"

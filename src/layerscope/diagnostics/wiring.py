@@ -1,0 +1,132 @@
+"""Faults in how the model, the loss and the optimizer are put together."""
+
+from collections.abc import Collection, Sequence
+
+from layerscope.diagnostics.evidence import Evidence, enclosing
+from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
+from layerscope.diagnostics.thresholds import Thresholds
+
+
+class _Idle(Rule):
+    """Finds suspects that have not changed since they were first seen.
+
+    A weight that is still the same vouches for all the steps between the samples too: no other
+    optimizer holds it, and no rare batch has reached it.
+    """
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        super().__init__(thresholds)
+        self._first_seen: dict[str, tuple[float, float]] = {}
+        self._streaks: dict[str, Streak] = {}
+        self._cleared: set[str] = set()
+
+    def still(self, evidence: Evidence, suspects: Collection[str], steps: int) -> list[str]:
+        """The suspects that have lasted, by depth."""
+        for name in evidence.roles.keys() & evidence.weights.keys():
+            weight = evidence.weights[name]
+            now = (weight.mean, weight.norm)
+            if self._first_seen.setdefault(name, now) != now:
+                self._cleared.add(name)
+        lasting = []
+        for name in suspects:
+            if name in self._first_seen and name not in self._cleared:
+                streak = self._streaks.setdefault(name, Streak())
+                streak.extend(evidence)
+                if streak.lasted(self.thresholds.patience, steps):
+                    lasting.append(name)
+        return evidence.by_depth(lasting)
+
+
+class NotInOptimizer(_Idle):
+    """A copy that only runs under `no_grad`, such as a teacher, gets no gradient and is let be."""
+
+    kind = "not_in_optimizer"
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        suspects = [
+            name
+            for name, role in evidence.roles.items()
+            if evidence.has_optimizer and role.optimizer is None and name in evidence.gradients
+        ]
+        if not (names := self.still(evidence, suspects, self.thresholds.patience_steps // 5)):
+            return None
+        places = _places(names, evidence)
+        return Suspicion(
+            places[0],
+            f"it is trainable and gets gradients, but no optimizer holds it.{likewise(places, places[0])} "
+            f"{_size(names, evidence)} unchanged after {self._streaks[names[0]].steps} steps. "
+            "Build the optimizer once the model is complete, or freeze what is to stay as it is "
+            "with requires_grad_(False).",
+        )
+
+
+class NoGradient(_Idle):
+    kind = "no_gradient"
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        super().__init__(thresholds)
+        self._ran: set[str] = set()
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        self._ran.update(outer for name in evidence.called for outer in enclosing(name))
+        self._cleared.update(evidence.gradients)
+        suspects = [
+            name
+            for name, role in evidence.roles.items()
+            if (role.stepped or not evidence.has_optimizer)
+            # With no gradient at all they may be out of reach, as under DeepSpeed.
+            and evidence.gradients
+            # An expert that no input has been routed to is not cut off.
+            and (role.branch is None or role.branch in self._ran)
+        ]
+        if not (names := self.still(evidence, suspects, self.thresholds.patience_steps - 1)):
+            return None
+        places = _places(names, evidence)
+        place = places[-1]  # a cut starves all that comes before it
+        cause = "Look for detach(), no_grad(), .data or argmax between it and the loss"
+        if evidence.called and not self._ran & {place, *enclosing(place)[-2:-1]}:
+            cause = "The forward pass does not call it: call it"
+        return Suspicion(
+            place,
+            f"it is trainable but has never had a gradient.{likewise(places[::-1], place)} "
+            f"{_size(names, evidence)} unchanged after {self._streaks[names[-1]].steps} steps. "
+            f"{cause}, or freeze it with requires_grad_(False).",
+        )
+
+
+class GradientsNotZeroed(Rule):
+    kind = "gradients_not_zeroed"
+    explains = ("update_too_large", "exploding_gradients", "dead_units", "saturated_units")
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        super().__init__(thresholds)
+        self._streak = Streak()
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        names = [name for name in evidence.roles if name in evidence.leftovers]
+        if not self._streak.extend(evidence, bool(names)):
+            return None
+        roles, name = evidence.roles, names[0]
+        held = [other for other in roles if roles[other].optimizer == roles[name].optimizer]
+        places = _places(held, evidence)
+        norm = evidence.leftovers[name]
+        return Suspicion(
+            places[0] if len(places) == 1 and len(held) < len(roles) else name,
+            f"each backward pass adds to gradients that the optimizer has already used: that of "
+            f"{name} had a norm of {norm:.3g} before this step's first. "
+            "Call optimizer.zero_grad() once for each optimizer.step().",
+            self._streak.lasted(2),
+        )
+
+
+def _places(names: Sequence[str], evidence: Evidence) -> list[str]:
+    """For each parameter the largest module that has no other trainable ones, without repeats."""
+    mixed = {outer for name in evidence.roles.keys() - set(names) for outer in enclosing(name)}
+    largest = (next(o for o in enclosing(name) if o not in mixed) for name in names)
+    return list(dict.fromkeys(largest))
+
+
+def _size(names: Sequence[str], evidence: Evidence) -> str:
+    count = sum(evidence.weights[name].numel for name in names)
+    total = sum(evidence.weights[name].numel for name in evidence.roles if name in evidence.weights)
+    return f"{count:,} of the {total:,} trainable values are"

@@ -1,0 +1,139 @@
+"""Noting the least and greatest value of all that flows through one pass, with no sync."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerscope.hooks.shards import local
+from layerscope.hooks.structure import Path, tensors_in
+
+Range = tuple[Tensor, Tensor]
+"""The least and the greatest value. Both are NaN if any value is."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    module: str
+    inputs: list[Range]
+    outputs: list[Range]
+    is_half: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """The gradient of a module's output. `zeros` is a share, and is known for fp16 only."""
+
+    module: str
+    values: Range | None
+    zeros: Tensor | None = None
+
+
+@dataclass(slots=True)
+class _Seen:
+    tensor: "weakref.ref[Tensor]"
+    version: int
+    values: Range
+    makers: list[str]
+
+
+class Extremes:
+    """A `Tap`'s listener. A tensor that passes from module to module is reduced only once.
+
+    Attributes:
+        calls: In the order in which they returned, so a module follows its parts.
+        arrivals: In the order of the backward pass.
+        users: For each module, the modules that were given its output.
+        wrappers: For each module, the outermost one that returned its output as it was.
+    """
+
+    def __init__(self, count_zeros: bool) -> None:
+        self.calls: list[Call] = []
+        self.arrivals: list[Arrival] = []
+        self.users: dict[str, set[str]] = defaultdict(set)
+        self.wrappers: dict[str, str] = {}
+        self._count_zeros = count_zeros
+        self._seen: dict[int, _Seen] = {}
+        self._passed_on: set[tuple[str, Path]] = set()
+
+    def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
+        outputs = measurable(output)
+        given = []
+        for _, tensor in measurable(inputs):
+            # A module that works in place has overwritten its input, which may be known already.
+            is_returned = any(tensor is result for _, result in outputs)
+            seen = self._look_at(tensor, changes=int(is_returned))
+            given.append(seen.values)
+            for maker in seen.makers:
+                self.users[maker].add(name)
+        made = []
+        for path, tensor in outputs:
+            seen = self._look_at(tensor)
+            if seen.makers and _is_inside(seen.makers[0], name):
+                self._passed_on.add((name, path))
+                self.wrappers[seen.makers[0]] = name
+            seen.makers.append(name)
+            made.append(seen.values)
+        is_half = any(tensor.dtype == torch.float16 for _, tensor in outputs)
+        self.calls.append(Call(name, given, made, is_half))
+
+    def gradient(self, name: str, path: Path, gradient: Tensor) -> None:
+        values = zeros = None
+        if (name, path) not in self._passed_on and measurable(gradient):
+            values = range_of(gradient)
+            if self._count_zeros and gradient.dtype == torch.float16:
+                mine = local(gradient)
+                zeros = 1 - torch.count_nonzero(mine) / mine.numel()
+        self.arrivals.append(Arrival(name, values, zeros))
+
+    def _look_at(self, tensor: Tensor, changes: int = 0) -> _Seen:
+        seen, version = self._seen.get(id(tensor)), _version(tensor)
+        if seen is None or seen.tensor() is not tensor or version - seen.version > changes:
+            seen = _Seen(weakref.ref(tensor), version, range_of(tensor), [])
+            self._seen[id(tensor)] = seen
+        return seen
+
+
+def measurable(value: Any) -> list[tuple[Path, Tensor]]:
+    """The tensors in `value` that can hold a NaN and can be reduced."""
+    return [
+        (path, tensor)
+        for path, tensor in tensors_in(value)
+        if tensor.is_floating_point()
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_meta or _is_transformed(tensor))
+        and tensor.element_size() > 1
+        and local(tensor).numel()
+    ]
+
+
+def range_of(tensor: Tensor) -> Range:
+    values = local(tensor.detach())
+    if not values.is_contiguous():  # in memory's order it needs no copy, as with channels-last
+        values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
+    least, greatest = torch.aminmax(values)
+    return least, greatest
+
+
+def _is_inside(name: str, outer: str) -> bool:
+    return name.startswith(f"{outer}.") or (bool(name) and not outer)
+
+
+def _version(tensor: Tensor) -> int:
+    """How often a tensor has been changed in place. torch has no public name for the count.
+
+    Without it, a value that turns non-finite in place is noticed one module later.
+    """
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    """Whether it lives inside `vmap` or `grad`, which no result may leave. The test is private.
+
+    Without it, such a model gets a warning that its passes cannot be read.
+    """
+    test = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", None)
+    return test is not None and test(tensor)

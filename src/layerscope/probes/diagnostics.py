@@ -1,0 +1,205 @@
+"""Naming what is wrong with a run, in which layer, and what to try."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from layerscope import options
+from layerscope.context.footprint import Footprint
+from layerscope.context.leftovers import Leftovers
+from layerscope.context.norms import Norms
+from layerscope.context.roles import Roles
+from layerscope.context.schedule import is_sampled
+from layerscope.context.step import Step
+from layerscope.context.target import Target
+from layerscope.context.trails import Trails
+from layerscope.context.units import Link, Units
+from layerscope.context.view import View
+from layerscope.diagnostics.coverage import describe_checks
+from layerscope.diagnostics.evidence import Evidence
+from layerscope.diagnostics.examiner import KINDS, Examiner
+from layerscope.diagnostics.history import norms_table
+from layerscope.diagnostics.thresholds import Thresholds
+from layerscope.errors import FindingError
+from layerscope.hooks.names import named_modules, named_parameters
+from layerscope.hooks.selection import Selection
+from layerscope.probes.base import StepProbe, opaque
+from layerscope.probes.tensors import true_norm
+from layerscope.records import Artifact, Finding, Record, Text
+
+_STEPS_KEPT = 10
+
+
+@opaque
+@dataclass(kw_only=True, eq=False)
+class Diagnostics(Thresholds, StepProbe):
+    """Names a run's faults: the kind, the layer, the evidence in numbers and the usual remedy.
+
+    Each finding is a warning, a text `diagnostics` in every sink, and an entry of `findings`.
+
+    Example:
+        >>> probe = Diagnostics(every_n_steps=10, ignore="memory_leak", exclude="teacher")
+        >>> probe.findings
+        []
+
+    Args:
+        on_finding: "warn"; "stop" to end training cleanly on all ranks; or "raise".
+        ignore: Kinds of finding to leave out.
+        exclude: Globs for modules and parameters that are never to be blamed.
+        trace_non_finite: Look for NaN and infinity in every step, to name the step and module.
+        save_batch: A folder for the batch of a step that gave a `non_finite` finding.
+        patience: Samples in a row for which a lasting fault must hold.
+        patience_steps: Steps to wait before saying that something never happens.
+        dead_share: The share of a layer's units that must be off.
+        saturated_share: The share of a layer's units that must be saturated.
+        vanishing_ratio: How many times the gradient must shrink over depth.
+        exploding_ratio: How many times it must grow over depth.
+        spike_ratio: How many times its recent median the gradient's norm must reach.
+        max_update_ratio: The size of an update, over that of the weight, that is too large.
+        min_update_ratio: The one that is too small.
+        underflow_share: The share of layers, and of a layer's fp16 gradient, that must be lost.
+        min_loss_scale: A GradScaler that overflows below this scale has collapsed.
+        leak_megabytes: The steady growth of memory that counts as a leak.
+    """
+
+    on_finding: Literal["warn", "stop", "raise"] = "warn"
+    ignore: str | Sequence[str] | None = None
+    exclude: str | Sequence[str] | None = None
+    trace_non_finite: bool = False
+    save_batch: str | Path | None = None
+
+    kind = "diagnostics"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_thresholds()
+        options.choice("on_finding", self.on_finding, ("warn", "stop", "raise"))
+        self.ignore = self._ignore = options.strings("ignore", self.ignore, KINDS)
+        self.exclude = self._exclude = options.strings("exclude", self.exclude)
+        options.flag("trace_non_finite", self.trace_non_finite)
+        if not isinstance(self.save_batch, str | Path | None):
+            raise TypeError(f"save_batch must be the path of a folder, got {self.save_batch!r}")
+        if self.trace_non_finite and "non_finite" in self._ignore:
+            raise ValueError("trace_non_finite=True has no effect while ignore has non_finite")
+        self.findings: list[Finding] = []
+
+    @property
+    def period(self) -> int:
+        return 1 if self.trace_non_finite else self.every_n_steps
+
+    def start(self, target: Target) -> Iterator[Record]:
+        self.findings = []
+        self._examiner = Examiner(self, self._ignore, self._exclude)
+        self._links: dict[str, Link] = {}
+        self._recent: deque[Evidence] = deque(maxlen=_STEPS_KEPT)
+        names = [*named_modules(target.model), *named_parameters(target.model)]
+        if complaint := Selection(exclude=self._exclude).complaint(names):
+            target.warn(f"{type(self).__name__}: {complaint}")
+        self._status: Text | None = None
+        self._has_seen_calls = False
+        yield from self._new_status(target, hooks_are_silent=False)
+
+    def plan(self, step: Step) -> None:
+        target = step.target
+        is_due = is_sampled(target.steps_done, self.every_n_steps)
+        # A step that one rank has asked for alone would part the ranks' histories.
+        self._is_full = is_due or not (self.trace_non_finite or target.world_size > 1)
+        if not (self._is_full or self.trace_non_finite):
+            return
+        keep_inputs = self.save_batch is not None
+        step.reader(Trails).watch(count_zeros=self._is_full, keep_inputs=keep_inputs)
+        if self.trace_non_finite:
+            step.reader(Norms)
+        if self._is_full:
+            self._readings = step.weights(View()), step.gradients(View()), step.updates(View())
+            step.reader(Units).links.update(self._links)
+            for reader in (Roles, Leftovers, Footprint):
+                step.reader(reader)
+
+    def measure(self, step: Step) -> Iterator[Record]:
+        if not (self._is_full or self.trace_non_finite):
+            return
+        target, evidence = step.target, self._gather(step)
+        # Only a step shows that the whole training function is compiled.
+        if not self._has_seen_calls and evidence.sampled and evidence.gradients:
+            self._has_seen_calls = bool(evidence.called)
+            yield from self._new_status(target, hooks_are_silent=not evidence.called)
+        findings = self._examiner.examine(evidence)
+        self.findings += findings
+        yield from findings
+        if any(finding.kind == "non_finite" for finding in findings):
+            yield from self._keep_for_study(step)
+        if findings and self.on_finding == "stop":
+            target.stop()
+        if findings and self.on_finding == "raise":
+            raise FindingError("\n".join(map(str, findings)))
+        for finding in findings:
+            target.warn(f"[{self.prefix}] {finding}" if self.prefix else str(finding))
+
+    def _gather(self, step: Step) -> Evidence:
+        """All that the rules get to know of a step."""
+        target, trails = step.target, step.reader(Trails)
+        evidence = Evidence(
+            target.step,
+            target.steps_done,
+            sampled=self._is_full,
+            has_optimizer=bool(target.optimizers),
+            loss=step.loss,
+            loss_scale=step.loss_scale,
+            skipped=step.skipped,
+            trails=trails.found,
+            called=trails.called,
+            peaks=trails.peaks,
+        )
+        if self.trace_non_finite:
+            norms = step.reader(Norms)
+            evidence = replace(evidence, weight_norms=norms.weights, gradient_norms=norms.gradients)
+            self._recent.append(evidence)
+        if not self._is_full:
+            return evidence
+        weights, gradients, updates = self._readings
+        self._links = step.reader(Units).links
+        return replace(
+            evidence,
+            weight_norms={name: true_norm(summary) for name, summary in weights.items()},
+            gradient_norms={name: true_norm(summary) for name, summary in gradients.items()},
+            weights=weights,
+            gradients=gradients,
+            updates=updates,
+            roles=step.reader(Roles).found,
+            leftovers=step.reader(Leftovers).found,
+            units=step.reader(Units).found,
+            half_gradients=trails.half_gradients,
+            memory=step.reader(Footprint).fullest,
+        )
+
+    def _new_status(self, target: Target, *, hooks_are_silent: bool) -> Iterator[Record]:
+        checks = describe_checks(target, self._ignore, self.every_n_steps, hooks_are_silent)
+        traced = " Non-finite values are traced in every step." * self.trace_non_finite
+        status = Text(self.tag("diagnostics"), checks + traced)
+        if status != self._status:
+            self._status = status
+            yield status
+
+    def _keep_for_study(self, step: Step) -> Iterator[Record]:
+        target, inputs = step.target, step.reader(Trails).inputs
+        if self._recent:
+            yield norms_table(self.tag("non_finite_trace"), self._recent)
+        if self.save_batch is None:
+            return
+        name = f"{self.prefix.replace('/', '_')}_step{target.step}_rank{target.rank}.pt"
+        path = Path(self.save_batch).expanduser() / name.lstrip("_")
+        try:
+            if not inputs:
+                raise OSError("hooks do not see the input of a compiled or scripted model")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                torch.save({key: tensor.cpu() for key, tensor in inputs.items()}, file)
+        except OSError as error:
+            target.warn(f"The batch of step {target.step} was not saved to {path}: {error}.")
+        else:
+            yield Artifact(self.tag("non_finite_batch"), path)
