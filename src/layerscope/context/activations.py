@@ -1,79 +1,141 @@
 """Reading modules' outputs, and their gradients, in a step's training passes."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from layerscope import stats
-from layerscope.context.ledger import Entry, Ledger, by_entry, merged, settle
+from layerscope.context import stuck_units
+from layerscope.context.batch import Batch
+from layerscope.context.ledger import Ledger, settle
+from layerscope.context.outputs import Outputs
 from layerscope.context.reader import Reader
 from layerscope.context.view import View
-from layerscope.hooks.structure import Path, dotted, tensors_in
-from layerscope.hooks.taps import Tap, leaves
-from layerscope.records import Scale
+from layerscope.hooks.selection import Selection
+from layerscope.hooks.structure import Path
+from layerscope.hooks.taps import Tap, called_modules, is_leaf
 from layerscope.summary import Summary
 
 if TYPE_CHECKING:
     from layerscope.context.step import Step
 
 
+def chosen_modules(modules: Mapping[str, nn.Module], selection: Selection) -> list[str]:
+    """The selected leaves, and the other modules that `include` names themselves."""
+    picked = selection.pick(modules)
+    return [name for name in picked if is_leaf(modules[name]) or selection.names(name)]
+
+
 class Activations(Reader):
+    """All calls of a module, in all training passes of the step and on all ranks, count together.
+
+    Attributes:
+        called: The watched modules that this rank saw called in a training pass.
+    """
+
     name = "activations"
 
     def __init__(self, step: "Step") -> None:
         super().__init__(step)
+        self.called: set[str] = set()
+        self.outputs = Outputs(scalars=False)
+        self.unit_kinds: dict[str, set[tuple[str, int | None]]] = defaultdict(set)
+        self._modules = called_modules(step.target.model)
         self._readings: dict[tuple[View, bool], dict[str, Summary]] = {}
-        self._wanted: dict[tuple[str, bool], dict[Scale, set[int]]] = defaultdict(dict)
-        self._modules = leaves(step.target.model)
-        self._tap = Tap(step.target.model, lambda: _Listener(self._wanted), step.target.root)
+        self._shares: dict[tuple[View, str, int | None], dict[str, float]] = {}
+        self._with_gradient: set[int] = set()
+        self._updates = 0
+        self._tap = Tap(step.target.model, lambda: _Listener(self), step.target.root)
 
-    def request(self, view: View, gradients: bool) -> dict[str, Summary]:
-        names = view.selection.pick(self._modules)
-        for name in names:
-            bins = self._wanted[name, gradients].setdefault(view.scale, set())
-            bins.add(view.bins)
-            if len(bins) > 1:
-                bins.discard(0)
-        self._tap.add({name: self._modules[name] for name in names}, gradients=gradients)
+    def request(self, view: View, gradients: bool, *, eager: bool = False) -> dict[str, Summary]:
+        """With `eager`, compiled modules run eagerly in this step, which may change its bits."""
+        for name in self._watch(view, gradients, eager):
+            self.outputs.want(name, view, gradients)
         return self._readings.setdefault((view, gradients), {})
+
+    def shares(self, view: View, kind: str, axis: int | None) -> dict[str, float]:
+        """The share of each module's units that are "dead" or "saturated"."""
+        for name in self._watch(view, gradients=False, eager=False):
+            self.unit_kinds[name].add((kind, axis))
+        return self._shares.setdefault((view, kind, axis), {})
+
+    @property
+    def obstacles(self) -> dict[str, str]:
+        """For each module that could not be measured, why, where that is known."""
+        return {**self._tap.obstacles, **self.outputs.failures}
+
+    def ran_unseen(self, names: list[str]) -> list[str]:
+        """Those of the modules whose weights got a gradient that no call seen accounts for."""
+        explained = {id(p) for name in self.called for p in self._modules[name].parameters()}
+        unexplained = self._with_gradient - explained
+        return [n for n in names if unexplained & set(map(id, self._modules[n].parameters()))]
+
+    @cached_property
+    def layers(self) -> dict[str, stuck_units.Layer]:
+        return stuck_units.layers_of(self._modules)
+
+    def after_backward(self, batch: Batch) -> None:
+        if not self.step.target.optimizers:
+            self._note_gradients()
+
+    def before_update(self, optimizer: Optimizer, batch: Batch) -> None:
+        self._note_gradients()
+        self._updates += 1
+        if self._updates == len(self.step.target.optimizers):
+            self._tap.remove()  # later passes, such as those of LBFGS, run on other weights
 
     def conclude(self) -> Any:
         self._tap.remove()
-        return settle([listener.ledger for listener in self._tap.take()])
+        listeners = self._tap.take()
+        self.called = {name for listener in listeners for name in listener.called}
+        summaries = settle([listener.ledger for listener in listeners])
+        return summaries, stuck_units.fetch(listener.units for listener in listeners)
 
     def merge(self, parts: list[Any]) -> None:
-        found = by_entry(parts)
+        self.outputs.receive(summaries for summaries, _ in parts)
         for (view, gradients), reading in self._readings.items():
-            for label, names in view.groups(self._modules).items():
-                mine = []
-                for name in names:
-                    bins = view.bins or min(self._wanted[name, gradients][view.scale])
-                    mine += found.get(Entry((name, gradients), view.scale, bins), [])
-                if mine:
-                    reading[label] = merged(mine, view.bins)
-                    if gradients and self.step.loss_scale:
-                        factor = 1 / self.step.loss_scale
-                        reading[label] = stats.rescaled(reading[label], factor, view.scale)
+            scale = self.step.loss_scale
+            reading.update(self.outputs.summaries(self._groups(view), view, gradients, scale))
+        units = stuck_units.stuck_and_all(part for _, counts in parts for part in counts)
+        for (view, kind, axis), shares in self._shares.items():
+            for label, names in self._groups(view).items():
+                if found := [units[n, kind, axis] for n in names if (n, kind, axis) in units]:
+                    stuck, total = map(sum, zip(*found, strict=True))
+                    shares[label] = float(stuck / total)
 
     def release(self) -> None:
         self._tap.remove()
 
+    def _groups(self, view: View) -> dict[str, list[str]]:
+        return view.groups(chosen_modules(self._modules, view.selection))
+
+    def _watch(self, view: View, gradients: bool, eager: bool) -> list[str]:
+        names = chosen_modules(self._modules, view.selection)
+        self._tap.add({n: self._modules[n] for n in names}, gradients=gradients, eager=eager)
+        return names
+
+    def _note_gradients(self) -> None:
+        parameters = self.step.parameters().values()
+        self._with_gradient.update(id(p) for p in parameters if p.is_leaf and p.grad is not None)
+
 
 class _Listener:
-    def __init__(self, wanted: Any) -> None:
+    def __init__(self, reader: Activations) -> None:
+        self.called: set[str] = set()
         self.ledger = Ledger()
-        self._wanted = wanted
+        self.units = stuck_units.UnitTally()
+        self._reader = reader
 
     def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
-        for _, tensor in list(tensors_in(output))[:1]:
-            self._add((name, False), tensor)
+        self.called.add(name)
+        reader = self._reader
+        first = reader.outputs.add_output(self.ledger, name, output)
+        if first is not None and name not in reader.outputs.failures:
+            for kind, axis in reader.unit_kinds.get(name, ()):
+                self.units.add(name, kind, axis, reader.layers[name], first)
 
     def gradient(self, name: str, path: Path, gradient: Tensor) -> None:
-        if dotted(path) in ("", "0"):
-            self._add((name, True), gradient)
-
-    def _add(self, what: Any, tensor: Tensor) -> None:
-        for scale, all_bins in self._wanted.get(what, {}).items():
-            for bins in all_bins:
-                self.ledger.add(Entry(what, scale, bins), tensor)
+        self._reader.outputs.add_gradient(self.ledger, name, path, gradient)

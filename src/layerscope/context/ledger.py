@@ -1,9 +1,9 @@
 """Summaries of tensors that come one by one, kept in bounded memory and merged at the end."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _MOST_PENDING = 32  # of one entry; folding them waits for the device
 class Entry(NamedTuple):
     """Names a summary in the same way on every rank. `bins` is what the result will have."""
 
-    what: Hashable
+    what: Any
     scale: Scale
     bins: int
 

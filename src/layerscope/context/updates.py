@@ -78,9 +78,10 @@ class Updates(Reader):
             if (values := piece.values) is not None and _can_sample(values)
         }
         sizes = [tensor.numel() for tensor in tensors.values()]
-        while self._limit > _SMALLEST_SAMPLE and sum(
-            min(size, self._limit) for size in sizes
-        ) > _ALL_SAMPLES:
+        while (
+            self._limit > _SMALLEST_SAMPLE
+            and sum(min(size, self._limit) for size in sizes) > _ALL_SAMPLES
+        ):
             self._limit //= 2
         for names in _blocks(tensors, self._limit):
             members = [tensors[name] for name in names]

@@ -1,11 +1,14 @@
 """Recognizing compiled code, and running it eagerly."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FunctionType
+from typing import Any
 
 import torch
 from torch import nn
 
+from layerscope.hooks.handles import Hooks
 from layerscope.hooks.names import named_modules
 
 
@@ -29,6 +32,28 @@ def compiled_names(model: nn.Module, root: nn.Module | None = None) -> set[str]:
     tops = filter(is_compiled, (model if root is None else root).modules())
     inside = {id(part) for top in tops for part in top.modules()}
     return {name for name, module in named_modules(model).items() if id(module) in inside}
+
+
+def run_eagerly(hooks: Hooks, top: nn.Module, when: Callable[[], bool]) -> None:
+    """Until `hooks` are removed, run a compiled module's calls eagerly if `when()` says so.
+
+    The compiler's stance, which is global, is changed only for the length of each such call.
+    """
+
+    def call(compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with eagerly() if when() else nullcontext():
+            return compiled(*args, **kwargs)
+
+    # Lightning compiles `training_step` too. A `forward` compiled in the class is stored nowhere.
+    stored = [
+        attribute
+        for attribute, value in vars(top).items()
+        if isinstance(value, FunctionType) and "_torchdynamo_orig_callable" in vars(value)
+    ]
+    for attribute in stored or [
+        "forward" if "_orig_mod" in top._modules else "_compiled_call_impl"
+    ]:
+        hooks.around(top, attribute, call)
 
 
 @contextmanager

@@ -7,17 +7,20 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from layerscope.hooks.compiled import compiled_names
+from layerscope.hooks.compiled import is_compiled, run_eagerly
+from layerscope.hooks.fused import FusableLayer, fusable_layers
 from layerscope.hooks.handles import Hooks, takes_hooks
 from layerscope.hooks.names import named_modules, unwrap
 from layerscope.hooks.output_gradients import on_gradient
 from layerscope.hooks.passes import Pass, Passes
 from layerscope.hooks.structure import Path, tensors_in
 
-COMPILED = "they run inside torch.compile"
-SCRIPTED = "they are TorchScript modules, which take no hooks"
-REPLICATED = "DataParallel runs copies of them; DistributedDataParallel does not"
-FUSED = "a TransformerEncoderLayer in eval mode without gradients runs them as one fused operation"
+COMPILED = "torch.compile hides the calls inside compiled code"
+SCRIPTED = "a TorchScript module takes no hooks"
+REPLICATED = "DataParallel runs copies of the model; DistributedDataParallel does not"
+FUSED = "in eval mode without gradients, a TransformerEncoderLayer runs as one fused operation"
+
+_PARAMETERS = (nn.ParameterList, nn.ParameterDict)
 
 
 class Listener(Protocol):
@@ -59,27 +62,41 @@ class Tap(Generic[L]):
         self._root = model if root is None else root
         self._passes = Passes(self._model, unwrap(self._root), new_listener)
         self._hooks = Hooks(live=True)
-        self._gradients: dict[str, bool] = {}
+        self._gradients: dict[tuple[str, int], bool] = {}
+        self._own_names: list[str] = []
+        self._framed = False
+        self._eager: set[int] = set()
+        self._layers: dict[int, FusableLayer] = {}
+        self._lifted: list[FusableLayer] = []
         self._error: Exception | None = None
         self._removed = False
 
-    def add(self, modules: Mapping[str, nn.Module], *, gradients: bool = False) -> None:
-        """Watch these modules too."""
-        compiled = compiled_names(self._model, self._root)
+    def add(
+        self, modules: Mapping[str, nn.Module], *, gradients: bool = False, eager: bool = False
+    ) -> None:
+        """Watch these modules too. With `eager`, training passes run their compiled code eagerly.
+
+        With no modules, it only learns where the model's calls begin and end, which helps `see`.
+        """
+        if self._removed:
+            return
+        around = _Surroundings(self._root)
         for name, module in modules.items():
-            if name in compiled:
-                self.obstacles[name] = COMPILED
-            elif not takes_hooks(module):
+            tops = around.compiled.get(id(module), [])
+            if not takes_hooks(module):
                 self.obstacles[name] = SCRIPTED
-            elif name not in self._gradients:
-                self._hooks.after(module, partial(self._returned, name))
-                if not self._gradients:
-                    self._hooks.before(self._model, lambda *_: self._passes.enter())
-                self._gradients[name] = gradients
-                if len(self._gradients) == 1:
-                    self._hooks.after(self._model, self._left, always=True)
+            elif id(module) in around.replicated:
+                self.obstacles[name] = REPLICATED
+            elif not eager and any(id(top) not in self._eager for top in tops):
+                self.obstacles[name] = COMPILED
             else:
-                self._gradients[name] |= gradients
+                self.obstacles.pop(name, None)
+                for top in tops:
+                    self._run_eagerly(top)
+                self._watch(name, module, gradients, around.fusable.get(id(module)))
+        tops = around.compiled.get(id(self._model), [])
+        if all(id(top) in self._eager for top in tops) and id(self._model) not in around.fusable:
+            self._frame()
 
     def see(self, name: str, inputs: tuple[Any, ...], output: Any, *, gradients: bool) -> None:
         """Treat `output` as what a module called `name` has just returned."""
@@ -87,6 +104,7 @@ class Tap(Generic[L]):
 
     def take(self) -> list[L]:
         """The listeners of the training passes since the last call, in order."""
+        self._restore()
         listeners = self._passes.take()
         error, self._error = self._error, None
         if error is not None:
@@ -96,10 +114,64 @@ class Tap(Generic[L]):
     def remove(self) -> None:
         """Stop listening. What has been heard can still be taken."""
         self._removed = True
+        self._lifted.clear()
         self._hooks.remove()
 
-    def _returned(self, name: str, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        self.see(name, inputs, output, gradients=self._gradients[name])
+    def _watch(self, name: str, module: nn.Module, gradients: bool, layer: Any) -> None:
+        key = name, id(module)
+        is_new = key not in self._gradients
+        self._gradients[key] = gradients or self._gradients.get(key, False)
+        if not is_new:
+            return
+        if layer is not None:
+            if id(layer) not in self._layers:
+                self._layers[id(layer)] = FusableLayer(layer, partial(self._fused, layer))
+                self._hooks.keep(self._layers[id(layer)].lift)
+            self._restore()
+            self._layers[id(layer)].after(module, partial(self._returned, name))
+        elif module is self._model:
+            self._own_names.append(name)  # its output must be seen before its pass is closed
+        else:
+            self._hooks.after(module, partial(self._returned, name))
+
+    def _frame(self) -> None:
+        if not self._framed and takes_hooks(self._model):
+            self._framed = True
+            self._hooks.before(self._model, self._entered)
+            self._hooks.after(self._model, self._left, always=True)
+
+    def _run_eagerly(self, top: nn.Module) -> None:
+        if id(top) not in self._eager:
+            self._eager.add(id(top))
+            whole = any(part is self._model for part in top.modules())
+            run_eagerly(self._hooks, top, partial(self._passes.may_count, whole_model=whole))
+
+    def _fused(self, layer: nn.Module) -> None:
+        self._lifted.append(self._layers[id(layer)])
+        if self._passes.may_count(whole_model=False):
+            inside = {id(part) for part in layer.modules()}
+            self.obstacles.update({name: FUSED for name, key in self._gradients if key in inside})
+
+    def _restore(self) -> None:
+        while self._lifted:
+            self._lifted.pop().restore()
+
+    def _entered(self, *_: Any) -> None:
+        self._passes.enter()
+        if self._passes.inside is not None:
+            self._restore()
+
+    def _returned(self, name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if self._lifted and self._passes.may_count(whole_model=False):
+            self._restore()
+        self.see(name, inputs, output, gradients=self._gradients[name, id(module)])
+
+    def _left(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        for name in self._own_names if output is not None else ():
+            self._returned(name, module, inputs, output)
+        if (current := self._passes.inside) is not None:
+            self._safely(self._await_backward, current, output, None)
+        self._passes.leave()
 
     def _see(self, name: str, inputs: tuple[Any, ...], output: Any, gradients: bool) -> None:
         current = self._passes.of_call(name)
@@ -109,11 +181,6 @@ class Tap(Generic[L]):
             with torch.no_grad():
                 current.listener.output(name, inputs, output)
         self._await_backward(current, output, name if gradients else None)
-
-    def _left(self, _: nn.Module, inputs: Any, output: Any) -> None:
-        if (current := self._passes.inside) is not None:
-            self._safely(self._await_backward, current, output, None)
-        self._passes.leave()
 
     def _await_backward(self, current: Pass[L], output: Any, name: str | None) -> None:
         for path, tensor in tensors_in(output):
@@ -136,17 +203,46 @@ class Tap(Generic[L]):
                 self._error = error
 
 
+class _Surroundings:
+    """By module id, what lies around a module that keeps a plain hook from working."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.fusable = fusable_layers(root)
+        self.compiled: dict[int, list[nn.Module]] = {}
+        self.replicated: set[int] = set()
+        for module in root.modules():
+            if is_compiled(module):
+                for part in module.modules():
+                    # The wrapper's own hooks run outside the compiled call.
+                    if part is not module or "_orig_mod" not in module._modules:
+                        self.compiled.setdefault(id(part), []).append(module)
+            elif isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+                self.replicated.update(map(id, module.module.modules()))
+
+
+def called_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that may be called on a batch. The model is one only if it has no others."""
+    modules = named_modules(model)
+    # Attention uses its projection's weights and never calls it; parametrizations make weights.
+    unused = {id(m.out_proj) for m in modules.values() if isinstance(m, nn.MultiheadAttention)}
+    found = {
+        name: module
+        for name, module in modules.items()
+        if name
+        and id(module) not in unused
+        and not isinstance(module, (nn.ModuleList, nn.ModuleDict, *_PARAMETERS))
+        and "parametrizations" not in name.split(".")
+    }
+    return found or {"model": modules[""]}
+
+
 def leaves(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that call no others, by name. A model that is one itself is called "model"."""
-    found = {}
-    for name, module in named_modules(model).items():
-        # Attention uses its projection's weights and never calls it; parametrizations make weights.
-        if "parametrizations" not in name.split(".") and (
-            isinstance(module, nn.MultiheadAttention)
-            or set(module._modules) <= {"parametrizations"}
-        ):
-            found[name or "model"] = module
-    for name, module in list(found.items()):
-        if isinstance(module, nn.MultiheadAttention):
-            found = {key: part for key, part in found.items() if part is not module.out_proj}
-    return found
+    return {name: module for name, module in called_modules(model).items() if is_leaf(module)}
+
+
+def is_leaf(module: nn.Module) -> bool:
+    return isinstance(module, nn.MultiheadAttention) or all(
+        key == "parametrizations" or child is None or isinstance(child, _PARAMETERS)
+        for key, child in module._modules.items()
+    )

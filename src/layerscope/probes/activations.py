@@ -1,5 +1,6 @@
 """Histograms and spreads of what modules return, and of the gradients that come back."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,45 +8,129 @@ from functools import partial
 from torch import nn
 
 from layerscope import options
+from layerscope.context.activations import Activations, chosen_modules
 from layerscope.context.step import Step
 from layerscope.context.target import Target
 from layerscope.errors import DoesNotFit
 from layerscope.hooks.compiled import compiled_names
-from layerscope.hooks.taps import leaves
+from layerscope.hooks.taps import called_modules, is_leaf
+from layerscope.probes.base import opaque
 from layerscope.probes.tensors import Reading, TensorProbe
-from layerscope.records import Record
+from layerscope.records import Record, Scalar
+
+_NAMES_SHOWN = 5
 
 
+@opaque
 @dataclass(kw_only=True, eq=False)
 class ActivationStats(TensorProbe):
-    """Each leaf module's output, and its gradient, over a step's training passes."""
+    """Each leaf module's output, and its gradient, over all training passes of a step.
+
+    Writes `activations/<module>`, `activation_std/<module>`, `activation_gradients/<module>` and
+    `activation_gradient_std/<module>`. A module with others inside it is taken where `include`
+    matches its own name. In a compiled model, the sampled steps run eagerly.
+
+    Example:
+        >>> ActivationStats(every_n_steps=10, include="encoder", stats=["std", "zeros", "dead"])
+
+    Args:
+        stats: Also takes "dead", the share of units that were never positive in the step, and
+            "saturated", the share of a bounded activation's units that stayed at its ends.
+        gradients: False leaves out the gradients.
+        unit_axis: The axis that counts the units. By default that of the channels or features.
+    """
 
     stats: str | Sequence[str] = ("std",)
     gradients: bool = True
+    unit_axis: int | None = None
 
     kind = "activations"
+    own_stats = ("dead", "saturated")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         options.flag("gradients", self.gradients)
+        self.unit_axis = options.optional_integer("unit_axis", self.unit_axis, -64)
 
     def claims(self, model: nn.Module) -> set[str]:
-        return self.tags_for(leaves(model), "activations", "activation")
+        names = chosen_modules(called_modules(model), self.view.selection)
+        return self.tags_for(names, "activations", "activation")
 
     def start(self, target: Target) -> Iterable[Record]:
-        if compiled_names(target.model, target.root):
-            raise DoesNotFit("The model is compiled.")
-        self.fit_to(target, leaves(target.model))
+        modules = called_modules(target.model)
+        self._names = chosen_modules(modules, self.view.selection)
+        compiled = compiled_names(target.model, target.root)
+        if "" in compiled or compiled.intersection(self._names):
+            if self.is_default:
+                raise DoesNotFit(
+                    "The model is compiled, in whole or in part, and its sampled steps would have "
+                    "to run eagerly, which may change their rounding. To accept that, add "
+                    "ActivationStats() yourself."
+                )
+            target.note(
+                "ActivationStats: compiled modules run eagerly in the training passes of sampled "
+                "steps, so results may differ from those of a run without this probe."
+            )
+        filtered = self.include or self.exclude
+        self.fit_to(target, [name for name in modules if filtered or is_leaf(modules[name])])
         return ()
 
     def plan(self, step: Step) -> None:
-        self._outputs = self.ask(step.activations)
-        self._gradients = (
-            self.ask(partial(step.activations, gradients=True))
-            if self.gradients
-            else Reading({}, {})
-        )
+        reader = step.reader(Activations)
+        read = partial(reader.request, eager=not self.is_default)
+        self._outputs = self.ask(partial(read, gradients=False))
+        self._gradients = Reading({}, {})
+        if self.gradients:
+            self._gradients = self.ask(partial(read, gradients=True))
+        self._shares = {
+            kind: reader.shares(self.view, kind, self.unit_axis)
+            for kind in self.stats
+            if kind in self.own_stats
+        }
 
     def measure(self, step: Step) -> Iterator[Record]:
         yield from self.records(self._outputs, "activations", "activation")
         yield from self.records(self._gradients, "activation_gradients", "activation_gradient")
+        for kind, shares in self._shares.items():
+            for name, share in shares.items():
+                yield Scalar(self.tag(f"activation_{kind}", name), share)
+            if self._outputs.linear and not shares:
+                self.tell(step.target, f'"{kind}" applies to none of the modules. {_NEEDS[kind]}')
+        self._explain(step.target, step.reader(Activations))
+
+    def _explain(self, target: Target, reader: Activations) -> None:
+        """Say what is missing. Each cause is said once, for the step in which it first shows."""
+        say = target.note if self.is_default else target.warn
+        obstacles, blocked = reader.obstacles, defaultdict(list)
+        unseen = []
+        for name in self._names:
+            if name in obstacles:
+                blocked[obstacles[name]].append(name)
+            elif name not in reader.called:
+                unseen.append(name)
+        for reason, names in blocked.items():
+            message = f"ActivationStats: not measured: {_some(names)}. The cause: {reason}."
+            say(message, f"activations {self.prefix} {reason.partition(':')[0]}")
+        if not unseen:
+            return
+        message = f"ActivationStats: no training call of {_some(unseen)} was seen at step "
+        if reader.ran_unseen(unseen) or not reader.called:
+            say(f"{message}{target.step}. {_HIDDEN}", f"activations {self.prefix} hidden")
+        else:
+            target.note(f"{message}{target.step}.", f"activations {self.prefix} unused")
+
+
+_HIDDEN = (
+    "Calls inside a function that torch.compile has compiled cannot be seen, nor can a module "
+    "whose weights are used without calling it. If the model is compiled, pass what torch.compile "
+    "returned, and add ActivationStats() yourself."
+)
+_NEEDS = {
+    "dead": "It needs a floating-point output with at least two axes, unit_axis among them.",
+    "saturated": "It needs a Tanh, Sigmoid, Softsign, Hardtanh, Hardsigmoid or ReLU6 module.",
+}
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from layerscope import options
 from layerscope.context.target import Target
@@ -64,12 +64,15 @@ class TensorProbe(StepProbe):
     scale: Literal["linear", "log"] = "linear"
     group_depth: int | None = None
 
+    own_stats: ClassVar[tuple[str, ...]] = ()
+    """Further choices for `stats`, which the subclass writes itself."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.include = include = options.strings("include", self.include)
         self.exclude = exclude = options.strings("exclude", self.exclude)
         self.bins = options.integer("bins", self.bins, 1, options.MAX_BINS)
-        self.stats = options.strings("stats", self.stats, STATS)
+        self.stats = options.strings("stats", self.stats, [*STATS, *self.own_stats])
         self.view = View(
             Selection(include, exclude),
             self.bins if options.flag("histograms", self.histograms) else 0,
@@ -109,7 +112,7 @@ class TensorProbe(StepProbe):
     def records(self, reading: Reading, plural: str, singular: str) -> Iterator[Record]:
         """Histograms under `<plural>/`, and scalars under `<singular>_<stat>/`."""
         histogram = self.tag(self._histogram_kind(plural, singular))
-        scalars = [(self.tag(f"{singular}_{stat}"), STATS[stat]) for stat in self.stats]
+        scalars = [(self.tag(f"{singular}_{s}"), STATS[s]) for s in self.stats if s in STATS]
         for name, summary in reading.linear.items():
             drawn = reading.drawn.get(name)
             if drawn is not None and drawn.counts.size:

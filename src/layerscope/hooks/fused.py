@@ -1,0 +1,51 @@
+"""Hooks inside torch's encoder layer, which must not take it off its fused path.
+
+In eval mode without gradients the layer runs as one fused operation, unless it or a module in it
+has a hook. The two paths round differently.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from layerscope.hooks.handles import Hooks
+
+
+class FusableLayer:
+    """The hooks in one layer. They lift themselves before a call that may be fused."""
+
+    def __init__(self, layer: nn.TransformerEncoderLayer, lifted: Callable[[], None]) -> None:
+        self._layer = layer
+        self._lifted = lifted
+        self._hooks = Hooks(live=True)
+        self._wanted: list[tuple[nn.Module, Callable[..., None]]] = []
+
+    def after(self, module: nn.Module, hook: Callable[..., None]) -> None:
+        self._wanted.append((module, hook))
+        self.lift()
+        self.restore()
+
+    def restore(self) -> None:
+        self._hooks.before(self._layer, self._before)
+        for module, hook in self._wanted:
+            self._hooks.after(module, hook)
+
+    def lift(self) -> None:
+        self._hooks.remove()
+
+    def _before(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if layer.training or not layer.self_attn.batch_first or torch.is_autocast_enabled():
+            return
+        tensors = (*args[:1], kwargs.get("src"), *layer.parameters())
+        needs_gradient = any(isinstance(one, Tensor) and one.requires_grad for one in tensors)
+        if not (torch.is_grad_enabled() and needs_gradient):
+            self.lift()
+            self._lifted()
+
+
+def fusable_layers(root: nn.Module) -> dict[int, nn.TransformerEncoderLayer]:
+    """By the id of each module that is or lies in such a layer, that layer."""
+    layers = (module for module in root.modules() if isinstance(module, nn.TransformerEncoderLayer))
+    return {id(part): layer for layer in layers for part in layer.modules()}
