@@ -17,9 +17,9 @@ from unittest import mock
 
 import psutil
 import torch
+import wandb
 from wandb.integration.torch.wandb_torch import TorchHistory
 
-import wandb
 from benchmarks.timing import interleaved, report
 from layerscope import summarize, summarize_many
 from layerscope.stats import collect, start_summaries
