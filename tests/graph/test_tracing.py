@@ -162,6 +162,29 @@ def test_a_language_model_with_a_cache_in_its_output():
     assert graph.layers[0].parameter_count == model.num_parameters()
 
 
+def test_the_default_limit_is_far_above_a_large_language_model():
+    transformers = pytest.importorskip("transformers")
+    counts = []
+    for layers in (1, 2):
+        config = transformers.LlamaConfig(
+            num_hidden_layers=layers, hidden_size=64, intermediate_size=8, vocab_size=8
+        )
+        graph = trace(transformers.LlamaForCausalLM(config), torch.ones(1, 3, dtype=torch.long))
+        counts.append(len(steps(graph)))
+    assert counts[0] < counts[0] + 125 * (counts[1] - counts[0]) < Tracer().max_operations / 10
+
+
+def test_a_parametrized_weight_under_the_models_own_autocast():
+    def run(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return m.fc(x)
+
+    model = Function(run, fc=nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
+    graph = trace(model, torch.ones(2))
+    assert ancestors(graph, "output") >= {"input", *dict(model.named_parameters())}
+    assert node(graph, "linear").dtypes == ("bfloat16",)
+
+
 def compile_wrapper(model, backend):
     return torch.compile(model, backend=backend)
 

@@ -9,6 +9,8 @@ from torch import nn
 
 from layerscope import effective_receptive_field
 from layerscope.errors import DoesNotFit
+from layerscope.hooks.calls import call_for_example
+from layerscope.hooks.example import Example
 
 IMAGE, OTHER, LABEL = torch.ones(4, 1, 7, 7), torch.ones(4, 1, 9, 9), torch.zeros(4).long()
 Pair = namedtuple("Pair", "label image")
@@ -53,6 +55,7 @@ class TakesTwo(Takes):
         (TakesBatch, ({"image": IMAGE}, LABEL), {}),
         (TakesBatch, Batch([], LABEL, IMAGE), {}),
         (TakesTwo, {"image": IMAGE, "label": LABEL, "path": "a.png"}, {}),
+        (TakesTwo, {"input": OTHER, "image": IMAGE, "label": LABEL}, {}),
         (TakesTwo, Batch([], LABEL, IMAGE), {}),
         (TakesTwo, (LABEL, IMAGE, OTHER), {}),
         (TakesTwo, IMAGE, {"input_fn": lambda image: (LABEL, image)}),
@@ -81,3 +84,10 @@ def test_a_bare_batch_is_one_batch():
 def test_an_unclear_batch_names_the_option_to_pass(batch, options, message):
     with pytest.raises(DoesNotFit, match=message):
         effective_receptive_field(Takes(), [batch], **options)
+
+
+def test_a_call_that_was_made_keeps_its_dtypes_and_its_cpu_tensors():
+    model = TakesTwo().to("meta", torch.bfloat16)
+    call = call_for_example(Example(model, (LABEL.float(), IMAGE.to("meta", torch.bfloat16))))
+    label, image = call.moved_to(model).args
+    assert (label.device.type, label.dtype, image.device.type) == ("cpu", torch.float32, "meta")

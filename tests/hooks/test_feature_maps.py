@@ -174,3 +174,35 @@ def test_a_decoder_without_layers_of_its_own_is_included():
 def test_a_model_without_a_field_is_told_apart(model, shape):
     with pytest.raises(DoesNotFit, match=r"spatial.*(layer|input_layout)="):
         effective_receptive_field(model, torch.randn(shape))
+
+
+class Transcriber(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.words = nn.Conv1d(2, 4, 3, padding=1), nn.Embedding(9, 4)
+        self.attend = nn.MultiheadAttention(4, 1, batch_first=True)
+        self.values = nn.Linear(4, 4)
+
+    def forward(self, sound, words=None):
+        heard = self.encoder(sound).transpose(1, 2)
+        return self.attend(self.words(words), heard, self.values(heard))[0]
+
+
+def test_a_decoders_tokens_are_no_map_of_the_input():
+    batch = {"sound": torch.randn(3, 2, 20), "words": torch.randint(9, (3, 6))}
+    field = effective_receptive_field(Transcriber(), batch)
+    assert (field.layer, field.support) == ("encoder", (3,))
+    assert effective_receptive_field(Transcriber(), batch, "attend").support == (20,)
+    assert effective_receptive_field(Transcriber(), batch["sound"], "encoder").support == (3,)
+
+
+def test_a_model_with_a_fixed_batch_size_gets_the_whole_batch():
+    model = Do(lambda x, conv: conv(x.view(5, 1, 8, 8)), nn.Conv2d(1, 1, 3))
+    field = effective_receptive_field(model, torch.randn(5, 1, 8, 8))
+    assert (field.examples, field.support) == (5, (3, 3))
+
+
+def test_a_complex_input():
+    model = Do(lambda x, conv: conv(x.abs()), nn.Conv2d(1, 1, 3))
+    x = torch.randn(2, 1, 8, 8, dtype=torch.complex64)
+    assert effective_receptive_field(model, x).support == (3, 3)

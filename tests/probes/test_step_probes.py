@@ -144,9 +144,14 @@ def test_defaults_take_a_period_and_names_to_leave_out():
     chosen = probes.defaults(7, exclude=["erf", "graph"])
     assert [(type(probe).__name__, probe.period) for probe in chosen] == [
         (name, 7)
-        for name in (
-            "GradientHistograms WeightStats MemoryUsage ActivationStats OptimizerStats Diagnostics"
-        ).split()
+        for name in [
+            "GradientHistograms",
+            "WeightStats",
+            "MemoryUsage",
+            "ActivationStats",
+            "OptimizerStats",
+            "Diagnostics",
+        ]
     ]
     with pytest.raises(ValueError, match=r"exclude must be one of gradients, weights, .*'grads'"):
         probes.defaults(exclude="grads")

@@ -59,3 +59,38 @@ def test_the_report_is_written_once_also_after_an_exception(monkeypatch):
 def test_the_report_can_be_left_out():
     train(sinks.RunFolder("run", report=False), 1)
     assert [path.name for path in layerscope.load_run("run").path.iterdir()] == ["records.sqlite"]
+
+
+class BrokenDiagnostics(probes.Diagnostics):
+    def measure(self, step):
+        raise RuntimeError("broken")
+
+
+BrokenDiagnostics.__name__ = "Diagnostics"
+
+
+@pytest.mark.filterwarnings("ignore::layerscope.errors.LayerscopeWarning")
+@pytest.mark.parametrize(
+    ("probe", "inputs", "updates", "state"),
+    [
+        (probes.Diagnostics, [1.0, 2.0], True, "good"),
+        (probes.Diagnostics, [1.0, float("nan")], True, "bad"),
+        (probes.Diagnostics, [], True, "unchecked"),
+        (probes.Diagnostics, [1.0, 2.0], False, "doubtful"),
+        (BrokenDiagnostics, [1.0, 2.0], True, "doubtful"),
+        (probes.WeightStats, [1.0, 2.0], True, "unchecked"),
+    ],
+)
+def test_the_verdict_follows_what_diagnostics_really_did(probe, inputs, updates, state):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    folder = sinks.RunFolder("run", report=False)
+    with layerscope.watch(model, optimizer, [probe(every_n_steps=1)], [folder]) as monitor:
+        for value in inputs:
+            optimizer.zero_grad()
+            loss = model(torch.tensor([value])).square().sum()
+            loss.backward()
+            if updates:
+                optimizer.step()
+            monitor.step(loss)
+    assert gather(Snapshot(folder.path)).health.state == state

@@ -119,7 +119,8 @@ def test_our_failure_stays_out_of_the_users_call(monkeypatch):
     assert read_run("run").scalars("loss") == {0: 1.0}
 
 
-def test_waiting_rows_survive_an_exception_and_no_finish():
+def test_waiting_rows_survive_an_exception_and_no_finish(monkeypatch):
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # the child must start and end its own
     code = """if True:
         import wandb
         from layerscope import records, sinks

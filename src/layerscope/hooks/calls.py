@@ -122,6 +122,7 @@ def calls_for_batch(
 ) -> list[Call]:
     """The ways in which `forward` may take a loader's batch, the likeliest first."""
     forward = _unwrapped(forward)
+    ways: list[tuple[tuple[Any, ...], Mapping[str, Any]]]
     if input_fn is not None:
         given = input_fn(batch)
         ways = [((given,), {})]
@@ -129,8 +130,13 @@ def calls_for_batch(
             ways.insert(0, ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {}))
         main = _main_input(dict(tensors_in(given)), input_key, strict=False)
     else:
-        main = _main_input(dict(tensors_in(batch)), input_key, strict=True)
-        ways = [*_spread(forward, batch), ((main,), {}), ((batch,), {})]
+        found, spread = dict(tensors_in(batch)), _spread(forward, batch)
+        # The names of the forward's parameters settle which entries are inputs.
+        asked = {id(tensor) for _, kwargs in spread for _, tensor in tensors_in(kwargs)}
+        named = {path: tensor for path, tensor in found.items() if id(tensor) in asked}
+        settled = input_key is None and any(tensor.ndim > 1 for tensor in named.values())
+        main = _main_input(named if settled else found, input_key, strict=not settled)
+        ways = [*spread, ((main,), {}), ((batch,), {})]
     calls = [
         Call(forward, args, kwargs, path)
         for args, kwargs in ways[: 1 if isinstance(batch, Tensor) and not input_fn else None]
@@ -154,7 +160,11 @@ def call_for_example(example: Example, input_key: str | None = None) -> Call | N
     if input_key is not None:
         named |= {path[1:]: tensor for path, tensor in found.items()}
         if example.batch is not None and not any(_answers_to(path, input_key) for path in named):
-            return None
+            wanted = _main_input(dict(tensors_in(example.batch)), input_key, strict=False)
+            same = [tensor for tensor in found.values() if _equal(tensor, wanted)]
+            if not same:
+                return None
+            named = {(input_key,): same[0]}
     main = _main_input(named, input_key, strict=False)
     key = next(path for path, tensor in found.items() if tensor is main)
     on_cpu = frozenset(path for path, t in found.items() if t.is_cpu and not main.is_cpu)
@@ -207,10 +217,14 @@ def _score(path: Path, tensor: Tensor) -> tuple[int, ...]:
     return (
         tensor.ndim > 1,
         not words & _OTHER_WORDS,
-        tensor.is_floating_point() or tensor.dtype == torch.uint8,
+        tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.uint8,
         tensor.ndim > 2,
         bool(words & _INPUT_WORDS),
     )
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.equal(first, second.to(first))
 
 
 def _answers_to(path: Path, key: str) -> bool:

@@ -97,9 +97,8 @@ class Capture:
 
         Copies and pickles of a module leave this private attribute out.
         """
-        compiled = module._compiled_call_impl
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             self._enter(called, module, args, kwargs)
             output = None
             try:
@@ -108,8 +107,7 @@ class Capture:
                 self._leave(module, args, output)
             return output
 
-        module._compiled_call_impl = call
-        self._hooks.keep(partial(setattr, module, "_compiled_call_impl", compiled))
+        self._hooks.around(module, "_compiled_call_impl", call)
 
     def _enter(self, called: Callable[..., None], module: nn.Module, *inputs: Any) -> None:
         self._depth += 1

@@ -62,7 +62,7 @@ def _without_reentrant_checkpoints() -> Iterator[None]:
     def apply(function: Callable[..., Any], keep_rng: bool, *args: Any) -> Any:
         return function(*args) if is_muted() else original(function, keep_rng, *args)
 
-    CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign,assignment]
+    CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
     try:
         yield
     finally:

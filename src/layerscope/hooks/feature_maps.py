@@ -99,7 +99,7 @@ class _Survey:
         self.named: dict[str, Site] = {}
         self.last: Site | None = None
         self.newest: object = None
-        self.other_sequences: set[Grid] = set()
+        self.decoding = False
         self.learned = False
         self.elements = 0
 
@@ -129,7 +129,8 @@ class _Survey:
 
     def _check_input(self) -> None:
         tensor = self.call.input
-        if tensor.is_floating_point() or (tensor.dtype == torch.uint8 and tensor.ndim > 2):
+        is_pixels = tensor.dtype == torch.uint8 and tensor.ndim > 2
+        if tensor.is_floating_point() or tensor.is_complex() or is_pixels:
             return
         modules = named_modules(self.model).items()
         tables = (name for name, module in modules if isinstance(module, nn.Embedding))
@@ -202,8 +203,8 @@ class _Survey:
         self.elements += sum(tensor.numel() for _, tensor in found)
         declared = layouts.declared(module, found[0][1], self.count)
         if declared is not None:
-            if isinstance(module, nn.Embedding) and self._starts_other_sequence(declared.grid):
-                self.other_sequences.add(declared.grid)
+            if isinstance(module, nn.Embedding) and self._feeds_decoder(declared.grid):
+                self.decoding = True
             self.known.append(declared)
             # Such a layer's further outputs are states or attention weights.
             self.judged.update((_identity(tensor), None) for _, tensor in found[1:])
@@ -239,12 +240,11 @@ class _Survey:
         site = Site(name, turn, path, form)
         # A parent that hands on the newest map lends it a shorter name; an older map is no news.
         same_call = self.last is not None and (self.last.name, self.last.turn) == (name, turn)
-        is_latest = is_new and not same_call and form.grid not in self.other_sequences
-        if is_latest or key == self.newest:
+        if not self.decoding and ((is_new and not same_call) or key == self.newest):
             self.last, self.newest = site, key
         return site
 
-    def _starts_other_sequence(self, grid: Grid) -> bool:
+    def _feeds_decoder(self, grid: Grid) -> bool:
         """Whether an embedding with this grid feeds a decoder, whose tokens are not the input's."""
         tensors = tensors_in((self.trial.args, self.trial.kwargs))
         given = any(t.shape[1:] == grid and not t.is_floating_point() for _, t in tensors)

@@ -4,13 +4,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import nn
 
 _muted: ContextVar[bool] = ContextVar("layerscope_muted", default=False)
+_LINK = "layerscope_link"
 
 
 class Hooks:
@@ -33,6 +34,25 @@ class Hooks:
         """Call `hook(module, args, output)` after forward; with `always`, also if it raises."""
         handle = module.register_forward_hook(_Hook(hook, module, self._live), always_call=always)
         self._own(handle, module._forward_hooks, module._forward_hooks_always_called)
+
+    def around(self, module: nn.Module, attribute: str, hook: Callable[..., Any]) -> None:
+        """Call `hook(function, args, kwargs)` in place of a function that the module stores.
+
+        This is for compiled functions, which would swallow or ignore a module hook.
+        """
+        state = vars(module)
+        stored = state.get(attribute)
+        function = stored or module._call_impl
+
+        @wraps(function)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or link.removed or (self._live and is_muted()):
+                return function(*args, **kwargs)
+            return hook(function, args, kwargs)
+
+        link = vars(stand_in)[_LINK] = _Link(stored)
+        state[attribute] = stand_in
+        self.keep(partial(link.remove, state, attribute))
 
     def keep(self, undo: Callable[[], object]) -> None:
         """Have `remove` call `undo`, such as another handle's `remove`."""
@@ -96,6 +116,21 @@ class _Hook:
         if id(module) != self._module_id or (self._live and is_muted()):
             return None
         return outside_compiler(self._hook, module, *args)
+
+
+class _Link:
+    """What a stand-in has replaced. Several may be stacked, and be removed in any order."""
+
+    def __init__(self, replaced: Any) -> None:
+        self.replaced = replaced
+        self.removed = False
+
+    def remove(self, state: dict[str, Any], attribute: str) -> None:
+        self.removed = True
+        while (link := getattr(state.get(attribute), _LINK, None)) and link.removed:
+            state[attribute] = link.replaced
+            if link.replaced is None:
+                del state[attribute]
 
 
 class _Without:

@@ -38,17 +38,15 @@ class GradientSums:
 
     def of(self, plan: Plan) -> list[NDArray[np.float64]]:
         """One array for each feature map, with the source's spatial shape."""
-        chunks = []
+        sums: list[NDArray[np.float64]] = []
         for start in range(0, plan.call.count, plan.chunk):
             with differentiable(self._model):
                 call = plan.call.part(start, start + plan.chunk).moved_to(self._model)
                 leaf, units = self._forward(plan, call)
                 fields = [self._field(i, unit, leaf, plan.source) for i, unit in enumerate(units)]
                 del leaf, units  # the next chunk's graph should not stand beside this one
-            chunks = (
-                [old + new for old, new in zip(chunks, fields, strict=True)] if start else fields
-            )
-        return chunks
+            sums = [a + b for a, b in zip(sums, fields, strict=True)] if sums else fields
+        return sums
 
     def _forward(self, plan: Plan, call: Call) -> tuple[Tensor, list[Tensor]]:
         """The source as a leaf, and each map's chosen unit, of shape (examples, channels)."""
@@ -90,7 +88,7 @@ class GradientSums:
     def _field(self, index: int, unit: Tensor, leaf: Tensor, source: Site) -> NDArray[np.float64]:
         if self._settings.variant == "replknet":
             gradient = _gradient(unit.relu(), leaf, unit.new_ones(unit.shape[1]))
-            mass = source.form.layout.arrange(gradient).clamp(min=0).sum(dim=(0, 1))
+            mass = source.form.layout.arrange(gradient).real.clamp(min=0).sum(dim=(0, 1))
         else:
             gradient = self._weighted_gradient(index, unit, leaf)
             mass = source.form.layout.arrange(gradient).abs().mean(dim=1).sum(dim=0)
@@ -131,7 +129,9 @@ def _unit(tensor: Tensor, site: Site, position: tuple[int, ...] | None) -> Tenso
     index = position or tuple(size // 2 for size in grid)
     if len(index) != len(grid) or any(not -n <= i < n for i, n in zip(index, grid, strict=True)):
         raise DoesNotFit(f"position={list(index)} is not on the layer's grid, which is {grid}.")
-    return arranged[(..., *index)].clone()  # a later layer may overwrite the map in place
+    for at in index:
+        arranged = arranged.select(2, at)
+    return arranged.clone()  # a later layer may overwrite the map in place
 
 
 def _gradient(unit: Tensor, leaf: Tensor, weights: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ from layerscope.hooks.feature_maps import Plan, plan_for
 from layerscope.hooks.field_settings import FieldSettings
 from layerscope.hooks.input_gradients import GradientSums
 from layerscope.stats import receptive_field as measures
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _ALL_ZERO = "the gradient is zero everywhere: the unit is dead, or behind weights that are zero"
 _NOT_FINITE = "the gradient holds NaN or infinity"
@@ -105,15 +108,29 @@ class ReceptiveField:
         return file
 
 
+class _Options(TypedDict, total=False):
+    """The keywords of `effective_receptive_field`, so that editors see them in its overloads."""
+
+    wrt: str | None
+    position: int | Sequence[int] | None
+    variant: str
+    max_examples: int
+    input_key: str | int | None
+    input_fn: Callable[[Any], Any] | None
+    input_layout: str | None
+    layer_layout: str | None
+    token_grid: Sequence[int] | None
+
+
 @overload
-def effective_receptive_field(  # type: ignore[overload-overlap]
-    model: nn.Module, batches: Any, layer: str | None = None, **settings: Any
+def effective_receptive_field(
+    model: nn.Module, batches: Any, layer: str | None = None, **settings: "Unpack[_Options]"
 ) -> ReceptiveField: ...
 @overload
 def effective_receptive_field(
-    model: nn.Module, batches: Any, layer: Sequence[str], **settings: Any
+    model: nn.Module, batches: Any, layer: Sequence[str], **settings: "Unpack[_Options]"
 ) -> dict[str, ReceptiveField]: ...
-def effective_receptive_field(  # type: ignore[misc]
+def effective_receptive_field(
     model: nn.Module,
     batches: Any,
     layer: str | Sequence[str] | None = None,

@@ -28,6 +28,10 @@ class Selection:
             picked = [name for name in picked if not unwanted(name)]
         return picked
 
+    def names(self, name: str) -> bool:
+        """Whether an `include` glob matches this very name, and not only a module around it."""
+        return any(fnmatch.fnmatchcase(name, glob) for glob in self.include)
+
     def complaint(self, names: Collection[str]) -> str | None:
         """What to tell a user whose filter does nothing, or leaves nothing."""
         idle = [

@@ -81,6 +81,18 @@ def local(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def own_share(activation: Tensor) -> Tensor | None:
+    """What this rank counts of an activation: its shard, or None of another rank's replica."""
+    if not _is_dtensor(activation):
+        return activation
+    tensor: Any = activation
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError("it is a sum that is still pending over ranks (a Partial DTensor)")
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
+    is_copy = any(at for placement, at in places if placement.is_replicate())
+    return None if is_copy else local(activation)
+
+
 def _is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 

@@ -45,7 +45,7 @@ def watch(
     subject = Subject.checked(model, optimizer, scaler)
     chosen = defaults() if probes is None else as_probes(probes)
     options.optional_integer("start_step", start_step, 0)
-    outputs = [FallbackTensorBoard()] if sinks is None else list(map(as_sink, as_list(sinks)))
+    outputs = list(map(as_sink, as_list(FallbackTensorBoard() if sinks is None else sinks)))
     conductor = Conductor()
     if not conductor.disabled:
         outputs += report_sinks(chosen, outputs)

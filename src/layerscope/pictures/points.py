@@ -24,5 +24,7 @@ def draw_points(record: Points) -> NDArray[np.uint8]:
     colours = z if record.colors is None else record.colors[shown] / 255
     area = min(20.0, max(1.0, 10_000 / max(1, len(shown))))
     axes.scatter(x, y, z, c=colours, s=area, linewidths=0, depthshade=False)
-    axes.set_box_aspect(None, zoom=0.88)  # leaves room for the z label
+    axes.set_box_aspect((1, 1, 1), zoom=0.88)  # leaves room for the z label
+    axes.set_aspect("equal", adjustable="datalim")
+    axes.locator_params(nbins=4)
     return to_pixels(figure)

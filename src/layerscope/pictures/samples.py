@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from layerscope.pictures.images import natural_range, tile, to_levels
 
 _COLUMNS = 4
-_SMALLEST_SIDE = 64
+_SMALLEST_SIDE = 128
 _DECIBELS = 80
 _PAUSE_SECONDS = 0.25
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -54,7 +54,7 @@ def draw_spectrograms(spectra: NDArray[np.float32], max_size: int) -> NDArray[np
     a logarithmic scale.
     """
     low, high = _finite_range(spectra)
-    if low >= 0 and high > 0 and np.nanmedian(spectra) < high / 20:
+    if low >= 0 and high > 0 and (spectra < high / 20).mean() > 0.5:
         spectra = np.log10(np.maximum(spectra / high, 10 ** (-_DECIBELS / 20)))
     levels = to_levels(spectra[:, ::-1], _finite_range(spectra))
     wide = spectra.shape[2] > 2 * spectra.shape[1]

@@ -54,6 +54,7 @@ class FixedExamplesProbe(Probe):
                 "data is an iterator, and reading it would take batches away from you. Pass the "
                 "loader itself, or a list of batches."
             )
+        self._ran_after: int | None = None
         self.release()
 
     @property
@@ -89,7 +90,7 @@ class FixedExamplesProbe(Probe):
         return self._observe_if_changed(target, target.steps_done)
 
     def release(self) -> None:
-        self._ran_after: int | None = None
+        self._ran_after = None
 
     def _keep(self, target: Target, example: Example) -> None:
         """Copy the examples from `_batches`."""

@@ -14,10 +14,11 @@ from layerscope.graph.tracing import MAX_OPERATIONS
 from layerscope.graph.tree import module_tree
 from layerscope.hooks.example import Example
 from layerscope.hooks.names import unwrap
-from layerscope.probes.base import Probe
+from layerscope.probes.base import Probe, opaque
 from layerscope.records import Graph, Record
 
 
+@opaque
 @dataclass(kw_only=True, eq=False)
 class ModelGraph(Probe):
     """Writes the model's graph, traced on the first batch, and a table of its layers.

@@ -11,12 +11,14 @@ from layerscope.hooks.feature_maps import Plan
 from layerscope.hooks.field_settings import FieldSettings
 from layerscope.hooks.receptive_field import ReceptiveField, make_plans, measure_fields
 from layerscope.pictures.receptive_field import AXIS_NAMES, check_colormap
+from layerscope.probes.base import opaque
 from layerscope.probes.fixed_examples import FixedExamplesProbe
 from layerscope.records import Image, Record, Scalar
 
 _AREA_PERCENTS = (20, 30, 50, 99)
 
 
+@opaque
 @dataclass(kw_only=True, eq=False)
 class EffectiveReceptiveField(FixedExamplesProbe):
     """The mean absolute input gradient of a feature map's central unit, before and in training.

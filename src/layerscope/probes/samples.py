@@ -25,6 +25,7 @@ from layerscope.hooks.sample_kinds import Seen
 from layerscope.hooks.selection import some_names
 from layerscope.hooks.structure import dotted, tensors_in
 from layerscope.pictures import samples as drawing
+from layerscope.probes.base import opaque
 from layerscope.probes.fixed_examples import FixedExamplesProbe
 from layerscope.records import Audio, Image, Record
 
@@ -37,6 +38,7 @@ _CAPTIONS = {
 }
 
 
+@opaque
 @dataclass(kw_only=True, eq=False)
 class Samples(FixedExamplesProbe):
     """One fixed batch as `input/<key>`, and the model's outputs for it as `output/<key>`.
@@ -101,7 +103,7 @@ class Samples(FixedExamplesProbe):
             self._call = call.kept(self.max_examples)
             return self._outputs(target)
 
-        # A replay with gaps feeds later layers with the first step's values, so its output is stale.
+        # A replay with gaps feeds later layers with old values, so its outputs would be stale.
         outputs = [] if example.has_gaps else first_that_runs(calls, attempt)
         keys = some_names([*self._guesses])
         if not inputs and not outputs:
@@ -134,11 +136,15 @@ class Samples(FixedExamplesProbe):
     def _outputs(self, target: Target) -> list[Record]:
         if self._call is None:
             return []
-        count, shown = self._call.count, {}
+        count = self._call.count
+        shown: dict[str, list[Record]] = {}
+        ran: set[str] = set()
 
         def show(layer: str, _module: nn.Module | None, _args: Any, output: Any) -> None:
             for key, tensor in self._entries(output, count):
                 name = f"output/{join(layer, key) if key else layer or 0}"
+                if not layer and name in shown:  # as with a layer "0" and a bare output
+                    name = f"output/model.{key or 0}"
                 if name not in self._guesses:  # so that a picture keeps its meaning over the run
                     self._guesses[name] = (
                         sample_kinds.guess_layer(tensor)
@@ -149,7 +155,6 @@ class Samples(FixedExamplesProbe):
                 if layer and shown[name]:
                     ran.add(layer)
 
-        ran: set[str] = set()
         with ExitStack() as stack:
             stack.enter_context(contained(target.model))
             stack.enter_context(fixed_randomness(target.model))

@@ -1,8 +1,10 @@
 """Everything that a report shows, gathered from a run folder one block of series at a time."""
 
 import os
+import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from pathlib import Path
 
 from layerscope.records import Finding, Text
 from layerscope.report import health, heat_maps, tags
@@ -60,11 +62,13 @@ def gather(snapshot: Snapshot) -> Contents:
             notes += record.text.split("\n\n") if isinstance(record, Text) else []
         else:
             others.append(entry)
-    last = snapshot.record(statuses[-1]) if statuses else None
+    # Diagnostics says what it will check at the start, so a run with no step has had no check.
+    checked = statuses and snapshot.position.step > statuses[0].x
+    last = snapshot.record(statuses[-1]) if checked else None
     status = last.text if isinstance(last, Text) else None
 
     return Contents(
-        title=snapshot.folder.resolve().name,
+        title=_title(snapshot.folder.resolve()),
         facts=_facts(snapshot),
         health=health.assess(findings, status, list(dict.fromkeys(notes)), by_step),
         loss=Chart("Loss", STEP_AXIS, "overview", None, loss_curves),
@@ -111,6 +115,12 @@ def _charts(curves: dict[Series, Curve]) -> list[Chart]:
             name = title if len(members) > 1 else tag
             charts.append(Chart(name, axis, tags.section_of(tag), tags.tensor_of(tag), part))
     return sorted(charts, key=lambda chart: not tags.is_loss(chart.curves[0].tag))
+
+
+def _title(folder: Path) -> str:
+    """With its parent, where the folder's own name is one that we chose and says little."""
+    generic = re.fullmatch(r"layerscope|.*-\d+", folder.name)
+    return f"{folder.parent.name}/{folder.name}" if generic else folder.name
 
 
 def _facts(snapshot: Snapshot) -> list[str]:

@@ -20,6 +20,7 @@ _BUDGET_BYTES = 4_500_000
 _MOST_SLIDES = 60
 _MOST_CELLS = 20_000
 _MOST_POINTS = 10_000
+_RESTATED = ("text", "table", "graph", "hparams")  # written again, unchanged, at each resume
 
 Slide = dict[str, Any]
 
@@ -51,7 +52,10 @@ def make_galleries(snapshot: Snapshot, entries: Sequence[Entry]) -> list[Gallery
         count = min(len(group), _MOST_SLIDES, max(int(share // size), fewest))
         picks = np.linspace(len(group) - 1, 0, count).round().astype(int)[::-1]
         slides = [_slide(snapshot, group[pick], int(share // count)) for pick in picks]
-        galleries.append(Gallery(tag, kind, axis, _section(tag, kind), len(group), slides))
+        total = len(group)
+        if kind in _RESTATED and all({**s, "x": 0} == {**slides[0], "x": 0} for s in slides):
+            slides, total = slides[-1:], total if count < total else 1
+        galleries.append(Gallery(tag, kind, axis, _section(tag, kind), total, slides))
     return sorted(galleries, key=lambda gallery: gallery.kind == "graph")
 
 

@@ -11,6 +11,7 @@ from layerscope.report import tags
 from layerscope.report.heat_maps import Points
 
 _MOST_FINDINGS = 200
+_CHECKS_HINDERED = ("Diagnostics", "The optimizer never stepped")  # how such notes begin
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,13 +68,14 @@ def assess(
         state, headline = "doubtful", "Non-finite values were recorded"
     elif status is None:
         state, headline = "unchecked", "Health was not checked"
-    elif any(note.startswith("Diagnostics") for note in notes):
+    elif any(note.startswith(_CHECKS_HINDERED) for note in notes):
         state, headline = "doubtful", "The checks were not complete"
     else:
         state, headline = "good", "Diagnostics found no fault"
     if not findings:
         remarks.append(
-            status or "Diagnostics did not run. Add it to the probes to have this run checked."
+            status
+            or "Diagnostics saw no step of this run. Add it to the probes to have a run checked."
         )
     return Health(state, headline, remarks, list(findings[:_MOST_FINDINGS]), list(notes))
 
