@@ -26,7 +26,7 @@ def opaque(kind: T) -> T:
     """Keep a probe's instances from being taken for data. Put it above `@dataclass`.
 
     OmegaConf turns any dataclass instance into a config, so Hydra's `instantiate` could not return
-    a list of probes. The result is a subclass, so that further dataclasses still inherit the fields.
+    a list of probes. The result is a subclass, so that further dataclasses still inherit fields.
     """
     members = {"__doc__": kind.__doc__, "__module__": kind.__module__}
     return cast(T, type(kind.__name__, (kind,), {**members, "__dataclass_fields__": _Hidden()}))
