@@ -202,3 +202,8 @@ def test_when_off_or_on_another_rank_the_loop_runs_and_nothing_is_written(
             monitor.log_artifact("only on rank 0", "missing.txt")
     assert (monitor.current_epoch, monitor.counters["batches"]) == (2, 8)
     assert (loop.sink.frames, list(tmp_path.iterdir()), capsys.readouterr().out) == ([], [], "")
+
+
+def test_a_pillow_image_three_pixels_high_is_not_taken_for_channels_first(loop):
+    picture = Image.fromarray(PIXELS[:3])
+    np.testing.assert_array_equal(logged(loop, "log_image", picture).pixels, PIXELS[:3])

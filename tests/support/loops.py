@@ -93,7 +93,8 @@ class Recipe:
 
     def loss(self, model, batch):
         dtype = torch.bfloat16 if self.bf16 else torch.float16
-        with torch.autocast("cpu", dtype, enabled=self.bf16 or bool(self.init_scale)):
+        enabled = self.bf16 or bool(self.init_scale)
+        with torch.autocast("cpu", dtype, enabled, cache_enabled=False):  # as Lightning has it
             return nn.functional.cross_entropy(model(batch[0]).float(), batch[1])
 
 
@@ -234,6 +235,8 @@ class Module(pl.LightningModule):
 
     def configure_gradient_clipping(self, optimizer, *_, **__):
         if self.recipe.clip:
+            if self.recipe.init_scale and optimizer.defaults.get("fused"):  # not yet unscaled
+                self.trainer.precision_plugin.scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(self.net.parameters(), self.recipe.clip)
 
 

@@ -72,10 +72,12 @@ class Batch:
         for job in self._served_by:
             del jobs[job]
         if self._target.sharded:
-            self._run_sharded(jobs)
-        else:
+            with torch.no_grad():
+                self._run_sharded(jobs)
+        elif jobs:
             tensors = {job: _tensors(pieces) for job, pieces in jobs.items()}
-            self._pending = self._each_kind(tensors, stats.start_summaries)
+            with torch.no_grad():
+                self._pending = self._each_kind(tensors, stats.start_summaries)
 
     @cached_property
     def _results(self) -> dict[_Job, Summary]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
-import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -170,7 +169,7 @@ class Step:
             self._weights_read = True
             self._each_reader(lambda reader: reader.before_first_update(batch))
         self._each_reader(lambda reader: tell(reader, batch))
-        with self._guard("Summarizing tensors"), torch.no_grad():
+        with self._guard("Summarizing tensors"):
             batch.run()
 
     def _each_reader(self, call: Callable[[Reader], None]) -> None:

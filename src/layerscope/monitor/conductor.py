@@ -103,6 +103,8 @@ class Conductor:
         for probe in probes:
             part = attachments.add(subject.part(probe.module), probe, sinks)
             added.setdefault(part, []).append(part.slots[-1])
+            if probe.enabled and probe.counts_examples:
+                self.tally.count_examples()
         if not probes and attachments.same_as(subject) not in attachments.subjects:
             attachments.subjects.append(subject)  # `track` needs no probe
             added[subject] = []

@@ -64,9 +64,9 @@ class PlainLoop:
         self._end_step(lambda: loss)
 
     def end_batch(self) -> None:
-        """End the step, if the batch that an iterator gave out was its last."""
-        was_open, self._batch_is_open = self._batch_is_open, False
-        if was_open and self._conductor.running and self._conductor.window_is_over:
+        """End the step, if an iterator gave out its batches and the update has come."""
+        if self._batch_is_open and self._conductor.running and self._conductor.window_is_over:
+            self._batch_is_open = False
             self._end_step(self._mean_loss)
 
     def end_epoch(self) -> None:

@@ -60,8 +60,9 @@ def distribution(name: str, value: Any) -> Tensor:
 
 
 def image(name: str, value: Any, layout: str | None, value_range: Any, caption: str) -> Image:
-    if getattr(value, "mode", None) not in (None, "L", "RGB", "RGBA") and hasattr(value, "convert"):
-        value = value.convert("RGBA")  # a Pillow image with a palette, say
+    if hasattr(value, "getbands"):  # a Pillow image, perhaps with a palette
+        value = value if value.mode in ("L", "RGB", "RGBA") else value.convert("RGBA")
+        layout = "HW" if value.mode == "L" else "HWC"
     values = array(name, value)
     if layout is not None:
         options.choice("layout", layout, LAYOUTS)

@@ -52,7 +52,10 @@ def layout_of(shape: tuple[int, ...]) -> str:
     if len(shape) == 2:
         return "HW"
     first, last = shape[-3], shape[-1]
-    channels_last = last in _COLOUR_COUNTS and first not in _COLOUR_COUNTS
+    channels_last = (last in _COLOUR_COUNTS and first not in _COLOUR_COUNTS) or (first, last) == (
+        4,
+        3,
+    )
     return ("N" if len(shape) == 4 else "") + ("HWC" if channels_last else "CHW")
 
 

@@ -58,6 +58,8 @@ class Probe:
     """The start of this probe's tags."""
     needs_example: ClassVar[bool] = False
     """Whether `see_example` is called."""
+    counts_examples: ClassVar[bool] = False
+    """Whether `target.examples` is kept, which takes a look at each batch's shape."""
     every_rank: ClassVar[bool] = True
     """False runs the probe on rank 0 only."""
 

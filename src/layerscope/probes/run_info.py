@@ -44,6 +44,7 @@ class RunInfo(Probe):
     root: str | None = None
 
     kind: ClassVar[str] = "run"
+    counts_examples: ClassVar[bool] = True
     every_rank: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
