@@ -67,8 +67,8 @@ class Roles(Reader):
         lists = {name for name, module in modules if isinstance(module, _CHOICES)}
         for name, parameter in self.step.parameters().items():
             if name in self._trainable:
-                place = places.get(id(parameter), (None, 0, None, False))
-                self.found[name] = Role(tuple(parameter.shape), *place, _branch(name, lists))
+                held = places.get(id(parameter), (None, 0, None, False))
+                self.found[name] = Role(tuple(parameter.shape), *held, _branch(name, lists))
 
     def _note_trainable(self) -> None:
         parameters = self.step.parameters().items()

@@ -53,7 +53,8 @@ class NotInOptimizer(_Idle):
         places = _places(names, evidence)
         return Suspicion(
             places[0],
-            f"it is trainable and gets gradients, but no optimizer holds it.{likewise(places, places[0])} "
+            f"it is trainable and gets gradients, but no optimizer holds it."
+            f"{likewise(places, places[0])} "
             f"{_size(names, evidence)} unchanged after {self._streaks[names[0]].steps} steps. "
             "Build the optimizer once the model is complete, or freeze what is to stay as it is "
             "with requires_grad_(False).",

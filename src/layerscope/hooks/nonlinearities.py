@@ -48,8 +48,9 @@ class Successors:
         self._key = object()
 
     def mark(self, name: str, output: Tensor) -> None:
-        if output.grad_fn is not None:
-            output.grad_fn.metadata[self._key] = name
+        node: Any = output.grad_fn  # torch's stub takes `metadata` for a method
+        if node is not None:
+            node.metadata[self._key] = name
 
     def before(self, inputs: Iterable[Tensor]) -> Iterator[tuple[str, Nonlinearity]]:
         """The marked layers, each with its function, in the part of the graph not yet walked."""
