@@ -337,7 +337,8 @@ def test_track_on_a_compiled_wrapper_sees_its_output():
 def test_the_first_use_of_track_may_be_in_compiled_code():
     code = (
         "import torch, layerscope\n"
-        "f = torch.compile(lambda x: layerscope.track('x', x + 1), backend='eager', fullgraph=True)\n"
+        "f = lambda x: layerscope.track('x', x + 1)\n"
+        "f = torch.compile(f, backend='eager', fullgraph=True)\n"
         "assert f(torch.ones(1)).item() == 2"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -49,7 +49,15 @@ class Passes(Generic[L]):
         self._order = count()
         self._depth = 0
         self._inside: Pass[L] | None = None
-        self._reset()
+        self._first = 0  # the order of this step's first pass
+        self._confirmed: dict[int, Pass[L]] = {}
+        self._latest: Pass[L] | None = None
+        self._reached: Pass[L] | None = None
+        self._training: Pass[L] | None = None
+        self._evaluating: Pass[L] | None = None
+        self._frozen: Pass[L] | None = None
+        self._with: set[str] = set()
+        self._without: set[str] = set()
 
     def enter(self) -> None:
         """The model's own call begins."""
@@ -135,11 +143,5 @@ class Passes(Generic[L]):
 
     def _reset(self) -> None:
         self._first = next(self._order)
-        self._confirmed: dict[int, Pass[L]] = {}
-        self._latest: Pass[L] | None = None
-        self._reached: Pass[L] | None = None
-        self._training: Pass[L] | None = None
-        self._evaluating: Pass[L] | None = None
-        self._frozen: Pass[L] | None = None
-        self._with: set[str] = set()
-        self._without: set[str] = set()
+        self._confirmed, self._with, self._without = {}, set(), set()
+        self._latest = self._reached = self._training = self._evaluating = self._frozen = None
