@@ -232,10 +232,11 @@ class Conductor:
                 stack.callback(observer.release)
             self.journal.drain(failed=failed)
             for observer in observers:
-                if self._batches_seen and not (failed or observer.has_stepped):
+                if self._batches_seen and not failed and observer.missed_the_optimizer:
                     observer.target.warn(
-                        f"The optimizer never stepped in {self._batches_seen} batches, so no step "
-                        "was recorded. Pass the optimizer that the training step uses."
+                        f"The optimizer never stepped in {self._batches_seen} batches, so no "
+                        "update was recorded. Pass the optimizer that the training step uses.",
+                        key="no update",
                     )
                 self._between_steps(observer, None if failed else "finish")
 

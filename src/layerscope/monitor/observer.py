@@ -65,6 +65,7 @@ class Observer:
         self._want_example: list[Slot] = []
         self._watching_backward = False
         self._first = True
+        self._was_updated = False
         self._forced = self._force_next = False
         self._updated: dict[Optimizer, None] = {}
         self._window = 0
@@ -81,6 +82,14 @@ class Observer:
     @property
     def has_stepped(self) -> bool:
         return not self._first
+
+    @property
+    def missed_the_optimizer(self) -> bool:
+        """Whether no step has ended, or none with a sign of the given optimizers."""
+        target = self.target
+        is_sampling = any(slot.active and slot.probe.period for slot in self.slots)
+        is_explained = self._was_updated or not target.optimizers or target.scaler is not None
+        return self._first or (is_sampling and not is_explained)
 
     @property
     def window_is_over(self) -> bool:
@@ -259,6 +268,7 @@ class Observer:
         if not self.is_open or is_muted():
             return
         self._updated[optimizer] = None
+        self._was_updated = True
         if self.target.scaler is None and (self._first or self._step is not None):
             self.target.scaler = calling_scaler()
         self._show_example()

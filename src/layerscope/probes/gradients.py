@@ -76,5 +76,5 @@ class GradientHistograms(TensorProbe):
                 f"The optimizer did not step at step {target.step}, and gradients there are not "
                 "finite. If a GradScaler skipped it, pass it as scaler=: without it, the finite "
                 "values of a skipped step are recorded still scaled.",
-                key="unknown scaler",
+                key="no update",
             )

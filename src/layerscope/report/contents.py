@@ -119,7 +119,9 @@ def _charts(curves: dict[Series, Curve]) -> list[Chart]:
 
 def _title(folder: Path) -> str:
     """With its parent, where the folder's own name is one that we chose and says little."""
-    generic = re.fullmatch(r"layerscope|.*-\d+", folder.name)
+    if folder.name == "layerscope":  # `Report`'s folder, beside a logger's files
+        folder = folder.parent
+    generic = re.fullmatch(r".*[-_]\d+", folder.name)
     return f"{folder.parent.name}/{folder.name}" if generic else folder.name
 
 
