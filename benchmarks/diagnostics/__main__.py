@@ -6,7 +6,7 @@ from collections import Counter
 
 import torch
 
-from benchmarks.diagnostics import overhead
+from benchmarks.diagnostics import overhead, pretrained
 from benchmarks.diagnostics.split import HALVES, SEEDS, cases
 from benchmarks.diagnostics.training import EVERY_N_STEPS, STEPS, diagnose
 from benchmarks.timing import report
@@ -45,7 +45,8 @@ def evaluate(half: str, seeds: list[int], every_n_steps: int, steps: int) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.diagnostics", description=__doc__)
-    parser.add_argument("part", nargs="?", choices=[*HALVES, "overhead"], default="held-out")
+    parts = [*HALVES, "pretrained", "overhead"]
+    parser.add_argument("part", nargs="?", choices=parts, default="held-out")
     parser.add_argument("--seeds", type=int, nargs="+", help="instead of the half's own three")
     parser.add_argument("--every-n-steps", type=int, default=EVERY_N_STEPS)
     parser.add_argument("--steps", type=int, default=STEPS)
@@ -53,6 +54,8 @@ def main() -> None:
     torch.set_num_threads(1)
     if given.part == "overhead":
         overhead.measure()
+    elif given.part == "pretrained":
+        pretrained.evaluate(given.seeds or SEEDS["held-out"], given.every_n_steps, given.steps)
     else:
         evaluate(given.part, given.seeds or SEEDS[given.part], given.every_n_steps, given.steps)
     print(f"{time.process_time():.0f} s of CPU time")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from benchmarks.diagnostics.models import Apply
-from benchmarks.diagnostics.training import Run, cross_entropy, draw
+from benchmarks.diagnostics.training import Run, cross_entropy, draw, return_free_memory
 
 BAD_STEP = 73  # not a sampled step
 SPIKE_STEP = 129  # a sampled one: a spike between samples is not seen
@@ -69,7 +69,7 @@ def log_of_zero(architecture):
 @fault("non_finite")
 def sqrt_of_zero_in_backward(architecture):
     model = architecture()
-    before_step = _from_bad_step(model, lambda x: (x * (x > 0)).square().sqrt())
+    before_step = _from_bad_step(model, lambda x: x + (x - x.detach()).square().sqrt())
     return Run(model, before_step=before_step, trace=True, culprits=["slot"])
 
 
@@ -119,8 +119,9 @@ def ten_sigmoid_layers(architecture):
 
 
 @fault("exploding_gradients")
-def ten_layers_with_large_weights(architecture):
-    return _tower(architecture(), nn.ReLU, gain=3.0)
+def ten_sine_layers_with_large_weights(architecture):
+    """With ReLU the outputs would grow too, and a normalization after them would undo it all."""
+    return _tower(architecture(), lambda: Apply(torch.sin), gain=3.0)
 
 
 @fault("exploding_gradients")
@@ -188,6 +189,7 @@ def fp16_without_a_scaler(architecture):
 
 @fault("memory_leak")
 def a_megabyte_kept_each_step(architecture):
+    return_free_memory()
     kept = []
 
     def loss(output, labels, step):

@@ -1,5 +1,8 @@
 """One training run with many knobs, watched by `Diagnostics`."""
 
+import ctypes
+import gc
+import platform
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -75,6 +78,13 @@ class Run:
                 optimizer.zero_grad()
         scaler.update()
         return loss.detach()
+
+
+def return_free_memory():
+    """Else a leak would first fill what earlier runs have freed, and the process would not grow."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def diagnose(build, seed, every_n_steps=EVERY_N_STEPS, steps=STEPS):

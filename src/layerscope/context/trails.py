@@ -45,15 +45,15 @@ class Trail:
         batch: What was wrong with each such tensor of the batch, by its path.
         forward: In the order in which the calls returned.
         ends_badly: Whether the last of them was a pass's last call.
-        backward: The module whose backward pass made the first one, or None for the code after
-            the model; and what it made.
+        backward: The module whose backward pass made the first one, if any did: "model" for the
+            model's own code, and "loss" for the code after it.
     """
 
     rank: int | None
     batch: dict[str, str]
     forward: tuple[Sighting, ...]
     ends_badly: bool
-    backward: tuple[str | None, str] | None
+    backward: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,20 +192,20 @@ class Trails(Reader):
                     given = "" if takes_masks else self._state(call.inputs[:1])
                 yield Sighting(call.module, given, made, call.is_half)
 
-    def _backward_origin(self, heard: Extremes) -> tuple[str | None, str] | None:
+    def _backward_origin(self, heard: Extremes) -> str | None:
         for index, arrival in enumerate(heard.arrivals):
-            if state := self._state([arrival.values] if arrival.values else []):
+            if self._state([arrival.values] if arrival.values else []):
                 # Whatever used this output has just been through its backward pass.
                 earlier = (other.module for other in reversed(heard.arrivals[:index]))
                 user = next((name for name in earlier if name in heard.users[arrival.module]), None)
                 if user is not None:
-                    return user, state
+                    return user or "model"
                 caller = heard.wrappers.get(arrival.module, arrival.module)
                 called = {call.module for call in heard.calls}
                 while caller:
                     if (caller := caller.rpartition(".")[0]) in called:
-                        return caller, state
-                return None, state
+                        return caller or "model"
+                return "loss"
         return None
 
     def _state(self, ranges: Sequence[Range]) -> str:

@@ -78,6 +78,12 @@ class Evidence:
 
         return sorted(parameters, key=rank)
 
+    def loss_fell(self, earlier: float | None, share: float) -> bool:
+        """Whether the loss is known to be down to a share of an earlier one, negative ones too."""
+        if self.loss is None or earlier is None:
+            return False
+        return earlier - self.loss >= (1 - share) * abs(earlier)
+
     def matrices(self) -> list[str]:
         """The trainable weight matrices and kernels. Biases and gains follow other laws."""
         shapes = ((name, role.shape) for name, role in self.roles.items())

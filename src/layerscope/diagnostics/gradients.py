@@ -19,7 +19,8 @@ _FP16_FLOOR = 16 * 2.0**-24  # sixteen times the smallest number that fp16 has
 
 class VanishingGradients(Rule):
     kind = "vanishing_gradients"
-    explains = ("update_too_small", "gradient_underflow")
+    # The layers that follow get an input that hardly varies, so their units come to a stand.
+    explains = ("update_too_small", "gradient_underflow", "dead_units", "saturated_units")
 
     def __init__(self, thresholds: Thresholds) -> None:
         super().__init__(thresholds)

@@ -10,6 +10,7 @@ _WARM_UP_STEPS = 20
 _SHORTEST, _LONGEST = 8, 64  # samples
 _PARTS = 4
 _EVENNESS = 0.5
+_SLOWEST = 1000  # bytes a step; a few lists of floats, kept for a million steps, are no leak
 
 
 class MemoryLeak(Rule):
@@ -48,6 +49,10 @@ class MemoryLeak(Rule):
         span, grown = steps[-1] - steps[0], sizes[-1] - sizes[0]
         if grown < self.thresholds.leak_megabytes * 1e6 or span < self.thresholds.patience_steps:
             return None
+        if grown < _SLOWEST * span:
+            return None
+        if (np.maximum.accumulate(sizes) - sizes).max() > grown / _PARTS:  # it is freed in between
+            return None
         marks = np.interp(np.linspace(steps[0], steps[-1], _PARTS + 1), steps, sizes)
         if np.diff(marks).min() < _EVENNESS * grown / _PARTS:
             return None
@@ -61,7 +66,6 @@ class MemoryLeak(Rule):
 
 
 def _bytes(size: float) -> str:
-    unit, name = next(
-        u for u in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")) if size >= u[0] or u[0] == 1
-    )
+    units = ((1e9, "GB"), (1e6, "MB"))
+    unit, name = next((pair for pair in units if size >= pair[0]), (1e3, "kB"))
     return f"{size / unit:.3g} {name}"

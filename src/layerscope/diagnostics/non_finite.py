@@ -153,9 +153,13 @@ def _on(trail: Trail) -> str:
 
 
 def _in_loss(evidence: Evidence) -> Suspicion:
-    outputs = (
-        ", though the model's outputs are finite" if evidence.called and not evidence.trails else ""
-    )
+    if not evidence.called:
+        return Suspicion(
+            "model",
+            f"the loss is {evidence.loss}, and hooks do not see into this model. Check the batch, "
+            "or run without torch.compile or TorchScript to get the module.",
+        )
+    outputs = "" if evidence.trails else ", though the model's outputs are finite"
     return Suspicion(
         "loss",
         f"the loss is {evidence.loss}{outputs}. Look for NaN in the targets, a log of zero, or a "
@@ -169,9 +173,8 @@ def _in_backward(evidence: Evidence, names: list[str], context: str) -> Suspicio
     if trail is None or trail.backward is None:
         where, seen = evidence.by_depth(names)[-1], "its gradient is the first that is not finite"
     else:
-        module, what = trail.backward
-        where = "loss" if module is None else module or "model"
-        seen = f"its backward pass turned a finite gradient into {what}{_on(trail)}"
+        where = trail.backward
+        seen = f"its backward pass turned a finite gradient into NaN or infinity{_on(trail)}"
     return Suspicion(where, f"{context}{seen}, and {count}. {_BACKWARD}")
 
 

@@ -12,7 +12,7 @@ from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
 from layerscope.diagnostics.thresholds import Thresholds
 
 _FEWEST_VALUES = 64  # for each unit; an expert may see only a few inputs in a batch
-_FEWEST_UNITS = 4  # a single gate may well stay shut
+_SOLVED = 0.1  # of the first loss
 
 
 @dataclass
@@ -28,6 +28,8 @@ class _FlatUnits(Rule):
     saturates: ClassVar[bool]
     flat_share: ClassVar[float]
     """The share of a unit's values that must be on the flat part."""
+    fewest_units: ClassVar[int]
+    """A single gate may well stay shut, and a toy's few units may all work as switches."""
 
     def __init__(self, thresholds: Thresholds) -> None:
         super().__init__(thresholds)
@@ -62,7 +64,7 @@ class _FlatUnits(Rule):
 
     def _is_stuck(self, name: str, states: UnitStates, evidence: Evidence) -> bool:
         now, stuck = states.flat >= self.flat_share, self._layers.pop(name, None)
-        if len(now) < _FEWEST_UNITS or now.mean() < self.limit():
+        if len(now) < self.fewest_units or now.mean() < self.limit():
             return False
         if (
             stuck is None
@@ -81,6 +83,7 @@ class DeadUnits(_FlatUnits):
     explains = ("vanishing_gradients", "gradient_underflow", "update_too_small")
     saturates = False
     flat_share = 1.0
+    fewest_units = 4
 
     def limit(self) -> float:
         return self.thresholds.dead_share
@@ -99,12 +102,27 @@ class SaturatedUnits(_FlatUnits):
     explains = DeadUnits.explains
     saturates = True
     flat_share = 0.7
+    fewest_units = 8
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        super().__init__(thresholds)
+        self._first_loss: float | None = None
+
+    def look(self, evidence: Evidence) -> Suspicion | None:
+        if self._first_loss is None:
+            self._first_loss = evidence.loss
+        return super().look(evidence)
 
     def limit(self) -> float:
         return self.thresholds.saturated_share
 
     def applies(self, name: str, evidence: Evidence) -> bool:
-        """Not to a generator's last layer, which feeds another model and may draw pure black."""
+        """Not to a layer that saturates only once the task is solved, as the model grows sure.
+
+        Nor to a generator's last layer, which feeds another model and may draw pure black.
+        """
+        if name not in self._layers and evidence.loss_fell(self._first_loss, _SOLVED):
+            return False
         pair = (name, evidence.units[name].link.next_layer)
         roles = evidence.roles.items()
         return len({role.optimizer for key, role in roles if owner_of(key) in pair}) == 1

@@ -8,10 +8,27 @@ from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
 from layerscope.diagnostics.thresholds import Thresholds
 
 _BLOWN_UP = 5.0
+_SETTLING_STEPS = 9  # what a large step has done shows only later
+_PAID_OFF = 0.5  # of the loss
+
+
+@dataclass(frozen=True, slots=True)
+class _LargeStep:
+    """For each matrix that a step changed by much: the change over its size, and that size."""
+
+    step: int
+    steps_done: int
+    loss: float | None
+    ratios: dict[str, float]
+    sizes: dict[str, float]
 
 
 class UpdateTooLarge(Rule):
-    """One large step is common at the start. It must recur, or have blown the weight up."""
+    """One large step is common at the start. It must recur, or have blown the weight up.
+
+    The last layer has to grow until the outputs reach the targets, however far off those are. So it
+    is blamed only for steps that stay large, and where it leads, a falling loss excuses the rest.
+    """
 
     kind = "update_too_large"
     explains = (
@@ -24,35 +41,59 @@ class UpdateTooLarge(Rule):
 
     def __init__(self, thresholds: Thresholds) -> None:
         super().__init__(thresholds)
-        self._before: dict[str, tuple[float, float, int]] = {}
+        self._open: _LargeStep | None = None
+        self._last_layer = Streak()
 
     def look(self, evidence: Evidence) -> Suspicion | None:
-        limit = self.thresholds.max_update_ratio
-        before, self._before = self._before, {}
-        confirmed = {}
+        earlier = self._open
+        if earlier is None or evidence.steps_done - earlier.steps_done >= _SETTLING_STEPS:
+            self._open = self._large_step(evidence)
+            last = evidence.by_depth(evidence.matrices())[-1:]
+            self._last_layer.extend(evidence, bool(self._open and self._open.ratios.keys() & last))
+            if earlier is not None and (names := self._confirmed(earlier, evidence, last)):
+                return _too_large(earlier, evidence, names)
+        return self._open and Suspicion("", "", certain=False)
+
+    def _large_step(self, evidence: Evidence) -> _LargeStep | None:
+        ratios, sizes = {}, {}
         for name in evidence.matrices():
-            if (update := evidence.updates.get(name)) is None:
-                continue
-            # A weight that starts at or near zero is measured against the norm that PyTorch
-            # gives such a layer: its values have a variance of 1 / (3 fan_in).
-            size = max(update.weight, math.sqrt(evidence.roles[name].shape[0] / 3))
-            if update.change >= limit * size:
-                self._before[name] = (update.change / size, size, evidence.step)
-            if name in before:
-                earlier = before[name][1]
-                if update.change >= limit * earlier or update.weight >= _BLOWN_UP * earlier:
-                    confirmed[name] = update.weight / earlier
-        if not confirmed:
-            return Suspicion("", "", certain=False) if self._before else None
-        names = sorted(confirmed, key=lambda name: -before[name][0])
-        name = names[0]
-        ratio, _, step = before[name]
-        return Suspicion(
-            name,
-            f"step {step} changed it by {ratio:.2g} times its own size, where 0.001 to 0.01 is "
-            f"usual, and it has since grown {confirmed[name]:.2g}-fold.{likewise(names, name)} "
-            f"Lower the learning rate{_rate(evidence, name)}, or warm it up.",
-        )
+            if (update := evidence.updates.get(name)) is not None:
+                # A weight that starts at or near zero is measured against the norm that PyTorch
+                # gives such a layer: its values have a variance of 1 / (3 fan_in).
+                size = max(update.weight, math.sqrt(evidence.roles[name].shape[0] / 3))
+                if update.change >= self.thresholds.max_update_ratio * size:
+                    ratios[name], sizes[name] = update.change / size, size
+        if not ratios:
+            return None
+        return _LargeStep(evidence.step, evidence.steps_done, evidence.loss, ratios, sizes)
+
+    def _confirmed(self, earlier: _LargeStep, evidence: Evidence, last: list[str]) -> list[str]:
+        names = [
+            name
+            for name, size in earlier.sizes.items()
+            if (update := evidence.updates.get(name))
+            and (
+                update.change >= self.thresholds.max_update_ratio * size
+                or update.weight >= _BLOWN_UP * size
+            )
+        ]
+        is_excused = earlier.ratios.keys() & last and evidence.loss_fell(earlier.loss, _PAID_OFF)
+        has_hidden_layer = any(name not in last for name in names)
+        stays_large = self._last_layer.lasted(self.thresholds.patience)
+        if stays_large or (has_hidden_layer and not is_excused):
+            return sorted(names, key=lambda name: -earlier.ratios[name])
+        return []
+
+
+def _too_large(earlier: _LargeStep, evidence: Evidence, names: list[str]) -> Suspicion:
+    name = names[0]
+    growth = evidence.updates[name].weight / earlier.sizes[name]
+    return Suspicion(
+        name,
+        f"step {earlier.step} changed it by {earlier.ratios[name]:.2g} times its own size, where "
+        f"0.001 to 0.01 is usual, and it is now {growth:,.1f} times as large."
+        f"{likewise(names, name)} Lower the learning rate{_rate(evidence, name)}, or warm it up.",
+    )
 
 
 @dataclass

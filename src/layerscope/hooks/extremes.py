@@ -3,11 +3,14 @@
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from layerscope.hooks.handles import Hooks
+from layerscope.hooks.output_gradients import on_gradient
 from layerscope.hooks.shards import local
 from layerscope.hooks.structure import Path, tensors_in
 
@@ -25,7 +28,10 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Arrival:
-    """The gradient of a module's output. `zeros` is a share, and is known for fp16 only."""
+    """The gradient of a module's output. `values` is a true range, and `zeros` a share, for fp16.
+
+    For other types `values` tells only whether all are finite.
+    """
 
     module: str
     values: Range | None
@@ -45,7 +51,8 @@ class Extremes:
 
     Attributes:
         calls: In the order in which they returned, so a module follows its parts.
-        arrivals: In the order of the backward pass.
+        arrivals: In the order of the backward pass. What a function made for a module `m` counts
+            as the output of a module `m input`.
         users: For each module, the modules that were given its output.
         wrappers: For each module, the outermost one that returned its output as it was.
     """
@@ -67,6 +74,10 @@ class Extremes:
             is_returned = any(tensor is result for _, result in outputs)
             seen = self._look_at(tensor, changes=int(is_returned))
             given.append(seen.values)
+            if not (seen.makers or is_returned or tensor.grad_fn is None):
+                # A function made it. Its gradient tells that function's faults from the module's.
+                seen.makers.append(f"{name} input")
+                on_gradient(Hooks(), tensor, partial(self.gradient, seen.makers[0], ()))
             for maker in seen.makers:
                 self.users[maker].add(name)
         made = []
@@ -83,10 +94,13 @@ class Extremes:
     def gradient(self, name: str, path: Path, gradient: Tensor) -> None:
         values = zeros = None
         if (name, path) not in self._passed_on and measurable(gradient):
-            values = range_of(gradient)
-            if self._count_zeros and gradient.dtype == torch.float16:
-                mine = local(gradient)
-                zeros = 1 - torch.count_nonzero(mine) / mine.numel()
+            mine = local(gradient)
+            if gradient.dtype == torch.float16:
+                values = range_of(mine)
+                if self._count_zeros:
+                    zeros = 1 - torch.count_nonzero(mine) / mine.numel()
+            else:
+                values = (mine.sum(),) * 2  # a third of the cost, and not finite if any value isn't
         self.arrivals.append(Arrival(name, values, zeros))
 
     def _look_at(self, tensor: Tensor, changes: int = 0) -> _Seen:

@@ -1,0 +1,38 @@
+"""A quick subset of the evaluation in benchmarks/."""
+
+import pytest
+
+from benchmarks.diagnostics.split import HALVES, cases
+from benchmarks.diagnostics.training import diagnose
+
+CASES = {(case.name, case.architecture): case for half in HALVES for case in cases(half)}
+FAULTS = [
+    ("log_of_zero", "CNN", 80),
+    ("negative_bias", "transformer", 40),
+    ("large_weights_before_tanh", "CNN", 40),
+    ("ten_sigmoid_layers", "CNN", 30),
+    ("ten_sine_layers_with_large_weights", "LSTM", 30),
+    ("no_zero_grad", "transformer", 30),
+    ("one_rate_of_1", "CNN", 30),
+    ("a_megabyte_kept_each_step", "MLP", 200),
+]
+HEALTHY = [
+    "zero_initialized_adapters",
+    "fine_tuning_at_1e_6",
+    "sparse_embeddings",
+    "mixture_of_experts",
+    "gan",
+    "residual_branches_scaled_by_1e_6",
+]
+
+
+@pytest.mark.parametrize(("name", "architecture", "steps"), FAULTS)
+def test_a_planted_fault_gives_one_finding(name, architecture, steps):
+    case = CASES[name, architecture]
+    run, (finding,) = diagnose(case.build, seed=0, steps=steps)
+    assert case.is_named_by(finding, run), finding
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_set_up_gives_none(name):
+    assert diagnose(CASES[name, "MLP"].build, seed=0, steps=120)[1] == []
