@@ -243,7 +243,7 @@ def test_the_result_saves_itself(tmp_path):
     field = effective_receptive_field(cnn(), torch.randn(2, 3, 8, 8))
     assert np.array_equal(np.load(field.save(tmp_path / "new" / "erf.npy")), field.map)
     with PIL.Image.open(field.save("erf.png", log_scale=True)) as picture:
-        assert np.array_equal(np.asarray(picture), field.picture(log_scale=True))
+        assert np.array_equal(np.asarray(picture), field.picture(log_scale=True, dpi=300))
     with pytest.raises(ValueError, match=r"\.png, \.npy"):
         field.save("erf.txt")
 

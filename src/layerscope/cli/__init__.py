@@ -5,14 +5,26 @@ import sys
 from collections.abc import Sequence
 
 from layerscope import __version__
-from layerscope.cli import export, report
+from layerscope.cli import export, inspect, report
 from layerscope.errors import describe
 from layerscope.runs import RunFolderError
 
-_SUBCOMMANDS = (report, export)
+_SUBCOMMANDS = (inspect, report, export)
 
 # These carry a message that was written for the user; any other is named by its type as well.
 _PLAIN_ERRORS = (OSError, ValueError, ImportError, RunFolderError)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="layerscope", description="See inside a PyTorch model and its training runs."
+    )
+    parser.add_argument("--version", action="version", version=f"layerscope {__version__}")
+    parser.add_argument("--traceback", action="store_true", help="show an error's traceback")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for module in _SUBCOMMANDS:
+        module.add_parser(subparsers)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,16 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     runs/default/run-1/report.html
     0
     """
-    parser = argparse.ArgumentParser(
-        prog="layerscope", description="See inside a PyTorch model and its training runs."
-    )
-    parser.add_argument("--version", action="version", version=f"layerscope {__version__}")
-    parser.add_argument("--traceback", action="store_true", help="show an error's traceback")
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in _SUBCOMMANDS:
-        module.add_parser(subparsers)
     try:
-        arguments = parser.parse_args(argv)
+        arguments = make_parser().parse_args(argv)
     except SystemExit as exit_:
         return int(exit_.code or 0)
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 # The attribute under which torch.compile, FSDP and the checkpoint wrapper keep the user's module.
-_WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -16,7 +16,7 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
         return module.module
     if "_forward_module" in children:  # Lightning Fabric
         return children["_forward_module"]
-    return next((children[key] for key in _WRAPPED_AS if key in children), None)
+    return next((children[key] for key in WRAPPED_AS if key in children), None)
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -17,11 +17,15 @@ from layerscope.hooks.calls import Call, calls_for_batch, check_input_options, f
 from layerscope.hooks.feature_maps import Plan, plan_for
 from layerscope.hooks.field_settings import FieldSettings
 from layerscope.hooks.input_gradients import GradientSums
+from layerscope.pictures.receptive_field import AXIS_NAMES, draw_field
 from layerscope.stats import receptive_field as measures
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+PRINT_DPI = 300
+
+_AREA_PERCENTS = (20, 30, 50, 99)
 _ALL_ZERO = "the gradient is zero everywhere: the unit is dead, or behind weights that are zero"
 _NOT_FINITE = "the gradient holds NaN or infinity"
 
@@ -61,6 +65,16 @@ class ReceptiveField:
         """The smallest centred square that holds a share `t` of the mass, over the whole area."""
         return measures.area_ratio(self.map, options.number("t", t, 0.0, 1.0))
 
+    def measures(self) -> dict[str, float]:
+        """`sigma_<axis>`, `support_<axis>` and `area_<percent>`; none if there is a `problem`."""
+        if self.problem:
+            return {}
+        values = {f"area_{percent}": self.area_ratio(percent / 100) for percent in _AREA_PERCENTS}
+        axes = AXIS_NAMES[-self.map.ndim :]
+        for axis, sigma, support in zip(axes, self.sigma, self.support, strict=True):
+            values |= {f"sigma_{axis}": sigma, f"support_{axis}": float(support)}
+        return values
+
     @property
     def title(self) -> str:
         """What was differentiated, by what."""
@@ -69,12 +83,14 @@ class ReceptiveField:
         return f"Receptive field of {self.layer or 'the output'}{unit}{source}"
 
     def picture(
-        self, *, colormap: str = "inferno", log_scale: bool = False, title: str | None = None
+        self,
+        *,
+        colormap: str = "inferno",
+        log_scale: bool = False,
+        title: str | None = None,
+        dpi: int = 100,
     ) -> NDArray[np.uint8]:
         """RGB pixels: a curve for one axis, a heat map for two, and central slices for three."""
-        # Imported here so that measuring alone does not load matplotlib.
-        from layerscope.pictures.receptive_field import draw_field
-
         return draw_field(
             self.map,
             title=self.title if title is None else title,
@@ -83,6 +99,7 @@ class ReceptiveField:
             problem=self.problem,
             colormap=colormap,
             log_scale=log_scale,
+            dpi=options.integer("dpi", dpi, 20, 1200),
         )
 
     def save(
@@ -92,6 +109,7 @@ class ReceptiveField:
         colormap: str = "inferno",
         log_scale: bool = False,
         title: str | None = None,
+        dpi: int = PRINT_DPI,
     ) -> Path:
         """Write the picture to a `.png` file, or the map to a `.npy` file."""
         from layerscope.pictures.encoding import png_bytes
@@ -100,7 +118,7 @@ class ReceptiveField:
         suffix = options.choice("the file's suffix", file.suffix.lower(), (".png", ".npy"))
         file.parent.mkdir(parents=True, exist_ok=True)
         if suffix == ".png":
-            pixels = self.picture(colormap=colormap, log_scale=log_scale, title=title)
+            pixels = self.picture(colormap=colormap, log_scale=log_scale, title=title, dpi=dpi)
             file.write_bytes(png_bytes(pixels))
         else:
             with file.open("wb") as stream:

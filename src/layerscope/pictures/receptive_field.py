@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -44,6 +44,7 @@ def draw_field(
     problem: str | None,
     colormap: str,
     log_scale: bool,
+    dpi: int,
 ) -> NDArray[np.uint8]:
     """Draw a field relative to its peak, or the `problem` in its place."""
     check_colormap(colormap)
@@ -52,6 +53,7 @@ def draw_field(
         figure, (axes,) = _panels([1.0], _HEIGHTS[2], title, "", _BAR_ROOM)
         axes.set(xticks=[], yticks=[], facecolor="0.95")
         axes.text(0.5, 0.5, reason, ha="center", va="center", fontsize=10)
+        figure.set_dpi(dpi)
         return to_pixels(figure)
 
     names = AXIS_NAMES[-field.ndim :]
@@ -67,6 +69,7 @@ def draw_field(
         widths = [min(max(width, 1 / _MOST_STRETCH), _MOST_STRETCH) for width in widths]
         figure, panels = _panels(widths, _HEIGHTS[field.ndim], title, spread, _BAR_ROOM)
         _heat_maps(figure, panels, shares, offsets, floor, label, colormap)
+    figure.set_dpi(dpi)
     return to_pixels(figure)
 
 
@@ -79,7 +82,8 @@ def _panels(
     """
     lefts = list(accumulate((_LEFT + width * height for width in widths), initial=_LEFT))
     total = lefts.pop() - _LEFT + room
-    lines = [*textwrap.wrap(title, int(total * 11)), subtitle]
+    wrapped = (textwrap.wrap(line, int(total * 11)) for line in title.splitlines())
+    lines = [*chain.from_iterable(wrapped), subtitle]
     tall = _BOTTOM + height + _LINE * (len(lines) + (len(widths) > 1)) + _MARGIN
     figure = new_figure(total, tall)
     figure.set_layout_engine("none")

@@ -10,12 +10,10 @@ from layerscope.hooks.example import Example
 from layerscope.hooks.feature_maps import Plan
 from layerscope.hooks.field_settings import FieldSettings
 from layerscope.hooks.receptive_field import ReceptiveField, make_plans, measure_fields
-from layerscope.pictures.receptive_field import AXIS_NAMES, check_colormap
+from layerscope.pictures.receptive_field import check_colormap
 from layerscope.probes.base import opaque
 from layerscope.probes.fixed_examples import FixedExamplesProbe
 from layerscope.records import Image, Record, Scalar
-
-_AREA_PERCENTS = (20, 30, 50, 99)
 
 
 @opaque
@@ -83,24 +81,17 @@ class EffectiveReceptiveField(FixedExamplesProbe):
             moment = (
                 f"after {updates:,} step{'s' * (updates > 1)}" if updates else "before training"
             )
-            title = f"{field.title}, {moment}"
+            title = f"{field.title}\n{moment}"
             pixels = field.picture(colormap=self.colormap, log_scale=self.log_scale, title=title)
             tag = self._tag("trained" if updates else "initial", field)
-            records.append(Image(tag, pixels, f"{title}, over {field.examples} examples"))
+            records.append(
+                Image(tag, pixels, f"{field.title}, {moment}, over {field.examples} examples")
+            )
             if field.problem:
                 self.tell(target, f"{field.title}: not measured, since {field.problem}.")
-            else:
-                records += (Scalar(self._tag(k, field), v) for k, v in _measures(field).items())
+            records += (Scalar(self._tag(k, field), v) for k, v in field.measures().items())
         return records
 
     def _tag(self, name: str, field: ReceptiveField) -> str:
         named = self._settings.layers and field.layer
         return self.tag(self.kind, f"{name}/{field.layer}" if named else name)
-
-
-def _measures(field: ReceptiveField) -> dict[str, float]:
-    values = {f"area_{percent}": field.area_ratio(percent / 100) for percent in _AREA_PERCENTS}
-    axes = AXIS_NAMES[-field.map.ndim :]
-    for axis, sigma, support in zip(axes, field.sigma, field.support, strict=True):
-        values |= {f"sigma_{axis}": sigma, f"support_{axis}": float(support)}
-    return values

@@ -1,0 +1,156 @@
+import math
+from pathlib import Path
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader
+
+from layerscope.cli.inspect import history
+from layerscope.errors import LayerscopeWarning
+
+PLAIN = "epoch,step,train_loss,val_élbo\n0,999,1.25,\n0,999,,-1234.5\n1,1999,0.5,\n1,1999,,-2e-05\n"
+EXPECTED = {"loss/train": {0: 1.25, 1: 0.5}, "élbo/valid": {0: -1234.5, 1: -2e-5}}
+GERMAN = PLAIN.replace(",", ";").replace(".", ",")
+
+
+def curves(path, decimal=None):
+    found = history.read(Path(path), decimal).curves
+    return {tag: {point.x: point.value for point in curve.points} for tag, curve in found.items()}
+
+
+def from_csv(content, decimal=None):
+    Path("metrics.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return curves("metrics.csv", decimal)
+
+
+def test_npz_names_become_tags_and_classes_are_averaged():
+    per_class = [[0.0, 0.5, 1.0], [np.nan, 0.5, 1.0]]
+    private = {"__state": np.array([{}]), "train_loss__raw": [9, 9]}
+    np.savez("h.npz", train_loss=[2, np.nan], valid_acc=per_class, f1_test=[1], lr=[4], **private)
+    found = curves("h.npz")
+    assert math.isnan(found["loss/train"].pop(1))
+    assert found == {
+        "loss/train": {0: 2},
+        "acc/valid": {0: 0.5, 1: 0.75},
+        "f1/test": {0: 1},
+        "lr": {0: 4},
+    }
+
+
+def test_npz_epochs_are_the_axis_and_clashing_names_stay_apart():
+    np.savez("h.npz", epoch=[5, 10], val_loss=[1, 2], valid_loss=[3, 4])
+    assert curves("h.npz") == {"val_loss": {5: 1, 10: 2}, "valid_loss": {5: 3, 10: 4}}
+
+
+@pytest.mark.parametrize("other", [np.array([{}]), np.array(["a"]), 3.0])
+def test_npz_entries_that_are_no_series_are_named(other):
+    np.savez("h.npz", loss=[1.0], other=other)
+    with pytest.warns(LayerscopeWarning, match="other in h.npz is left out"):
+        assert curves("h.npz") == {"loss": {0: 1}}
+
+
+def test_what_lightning_itself_writes():
+    class Counter(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch):
+            self.log("train_loss", float(self.global_step), on_epoch=True, batch_size=1)
+            self.log("train_acc", 10.0 * self.global_step)
+            return self.weight * 1
+
+        def validation_step(self, batch):
+            self.log("val/loss", self.current_epoch + 0.25, batch_size=1)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    logger, data = CSVLogger("."), DataLoader(torch.ones(2))
+    lightning.Trainer(
+        max_epochs=2,
+        accelerator="cpu",
+        log_every_n_steps=1,
+        logger=logger,
+        callbacks=[LearningRateMonitor("epoch")],
+        enable_progress_bar=False,
+    ).fit(Counter(), data, data)
+    path = Path(logger.log_dir, "metrics.csv")
+    assert curves(path) == {
+        "loss/train": {0: 0.5, 1: 2.5},
+        "loss_step/train": {0: 0, 1: 1, 2: 2, 3: 3},
+        "acc/train": {0: 5, 1: 25},
+        "acc_step/train": {0: 0, 1: 10, 2: 20, 3: 30},
+        "loss/valid": {0: 0.25, 1: 1.25},
+        "lr-SGD": {0: 0.5, 2: 0.5},
+    }
+    assert "acc/train: 25 (epoch 1, the mean of 2 values)" in history.read(path).summary()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAIN,
+        *(PLAIN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")),
+        *(PLAIN.replace("\n", end) for end in ("\r\n", "\r", ",,\n", "\n,,,\n \n")),
+        *(PLAIN.replace(",", delimiter) for delimiter in (";", "\t", " , ")),
+        PLAIN.replace(",\n", "\n"),
+        PLAIN.replace("epoch,step", "Epoch,STEP"),
+        "Run 7, final\n\n" + PLAIN,
+        "sep=;\n" + GERMAN,
+        PLAIN.replace("0.5", "7") + PLAIN,
+        "".join(f"{index or ''},{line}" for index, line in enumerate(PLAIN.splitlines(True))),
+        PLAIN.replace("1999", '"1,999"').replace("1234", "1'234"),
+        GERMAN.replace("1999", "1.999").replace("1234", "1\u00a0234").replace("2e-05", "2,00E-05"),
+        PLAIN.replace("1.25", "125%").replace("1,1999", "1.0,1999.0"),
+        PLAIN.replace("1.25,", "1.25,#N/A").replace("0.5", "\uff10\uff0e\uff15"),
+        *(PLAIN.replace("-1234.5", minus) for minus in ("−1234.5", "(1234.5)", "1234.5-")),
+    ],
+    ids=lambda _: "",
+)
+def test_a_spreadsheets_spelling_gives_the_same_values(content):
+    assert from_csv(content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        (PLAIN + "Total,2998,1.75,\n", "line 6 is left out"),
+        (PLAIN + ",,0.875,\n", "line 6 is left out"),
+        (PLAIN.replace("élbo", "élbo,mode").replace("1.25,", "1.25,,min"), "left out: mode"),
+    ],
+)
+def test_totals_and_remarks_are_left_out_with_a_warning(content, warning):
+    with pytest.warns(LayerscopeWarning, match=warning):
+        assert from_csv(content) == EXPECTED
+
+
+def test_an_unclear_decimal_mark_is_asked_for():
+    content = "epoch;loss\n0;1,234\n"
+    with pytest.raises(ValueError, match=r"'1,234' in line 2 is 1234 or 1\.234\. Pass --decimal"):
+        from_csv(content)
+    assert from_csv(content, "comma") == {"loss": {0: 1.234}}
+    assert from_csv(content, "point") == {"loss": {0: 1234}}
+    assert from_csv("epoch,loss\n0,1.234\n") == {"loss": {0: 1.234}}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "no line names an epoch or step column"),
+        ("epoch,loss\n", "holds no metric"),
+        (b"PK\3\4", "Save the sheet as CSV"),
+        ("epoch,loss,loss\n0,1,2\n", "two columns named loss"),
+        ("epoch,loss\n0,0,5\n", "line 2 has 3 cells, and the header 2"),
+        ("epoch,loss\n0,0.5\n1,01. Mai\n", "line 3: loss is '01. Mai'"),
+        ("epoch,loss\n0.5,1\n", "line 2: epoch is '0.5', which is no whole number"),
+        ("epoch;loss\n0;1.098.612\n1;0.693\n", "taken points for thousands separators"),
+    ],
+)
+def test_a_broken_file_names_its_fault(content, cause):
+    with pytest.raises(ValueError, match=cause):
+        from_csv(content)
