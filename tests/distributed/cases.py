@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import layerscope
 from layerscope import probes
 from layerscope.context import ranks
+from tests.distributed.activation_cases import on_each_rank
 from tests.support.memory_sink import MemorySink
 from tests.support.two_ranks import WINDOW, batches, loss_of, network, sgd
 
@@ -151,6 +152,7 @@ CASES = {
     "partial gradients": partial(train, partial_gradients, whole_batch=True),
     "flat parameters": partial(train, partial(fsdp1, use_orig_params=False), gradients),
     "exchanges": exchanges,
+    "activations": partial(on_each_rank, RANK),
     "probe fails on rank 1": partial(
         train, fsdp2, lambda: [Breaks(every_n_steps=2), probes.WeightStats(every_n_steps=2)]
     ),

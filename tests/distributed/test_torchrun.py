@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.activations import Seen, assert_calls, assert_step
 from tests.support.memory_sink import MemorySink
 from tests.support.oracle import assert_gradients, assert_summary, assert_weights
 from tests.support.two_ranks import WINDOW, batches, launch, network, truths
@@ -64,6 +65,50 @@ def test_activations_cover_every_ranks_batches(ranks, case):
     outputs = network()[0](torch.cat(batches()[:WINDOW])).detach().double().numpy()
     summary = ranks(case)[0]["sink"].histograms("activations/0")[0]
     assert (summary.numel, summary.std) == (outputs.size, pytest.approx(outputs.std(), rel=1e-5))
+
+
+@pytest.fixture(scope="module")
+def whole():
+    """The activations of one process on the whole batch, in halves."""
+    seen, hidden = Seen(), batches()[0]
+    for name, module in network().named_children():
+        hidden = seen.note(name, module(hidden))
+    hidden.square().sum().backward()
+    halves = [{k: list(v[0].reshape(2, -1)) for k, v in d.items()} for d in vars(seen).values()]
+    return Seen(*halves)
+
+
+@pytest.mark.parametrize("case", ["ddp", "sharded", "replicated"])
+def test_each_activation_counts_once(ranks, whole, case):
+    (sink, said), (other, other_said) = (results[case] for results in ranks("activations"))
+    assert said == other_said == other.frames == []
+    assert_step(sink, 0, whole)
+    output = Seen({"output": whole.outputs["3"]}, {"output": whole.gradients["3"]})
+    assert_step(sink, 0, output, ("tracked", "tracked_gradients"))
+
+
+def test_a_pending_sum_is_reported_and_the_rest_is_measured(ranks, whole):
+    sink, said = ranks("activations")[0]["partial"]
+    assert any("not measured: 2" in message and "Partial" in message for message in said)
+    assert "activations/2" not in sink.tags()
+    assert_calls(sink.histograms("activations/1")[0], whole.outputs["1"])
+
+
+def test_plain_tensors_count_on_every_rank_under_tensor_parallelism(ranks, whole):
+    sink, said = ranks("activations")[0]["tensor parallel"]
+    assert said == []
+    assert_calls(sink.histograms("activations/0")[0], whole.outputs["0"])
+    assert_calls(sink.histograms("activations/2")[0], whole.outputs["2"] * 2)
+
+
+def test_a_unit_is_dead_only_if_it_is_so_on_all_ranks(ranks):
+    assert ranks("activations")[0]["routed"][0].scalars("activation_dead/relu") == {0: 1 / 3}
+
+
+def test_a_module_that_only_another_rank_calls_is_seen(ranks):
+    sink, said = ranks("activations")[0]["routed"]
+    assert_calls(sink.histograms("activations/expert")[0], [[0.0, 1.0, 0.0]])
+    assert (said, sink.notes()) == ([], "")
 
 
 @pytest.mark.parametrize("case", WRAPPED)

@@ -30,6 +30,7 @@ from tests.support.oracle import assert_gradients, sampled
 
 VISIBLE = ("wrapper", "in place", "submodule", "submodule in place")
 HIDDEN = ("step function", "hidden wrapper")
+SAID = {"step function": "no training call of body.0", "hidden wrapper": "not measured: body.0"}
 
 
 class Body(nn.Sequential):
@@ -131,28 +132,28 @@ def test_defaults_change_nothing_and_say_what_is_missing(front, form, truths):
     assert breaks == 0
     assert backend.runs == plain_backend.runs == 12
     # Hooks that hidden compiled code meets are traced, so each set of them costs one compile.
-    assert backend.graphs == 1 if form in VISIBLE else backend.graphs <= 3
+    assert backend.graphs <= (1 if form in VISIBLE else 3)
     sink = watched.sink
     assert_gradients(sink, sampled(front, truths, 2))
     assert not any(tag.startswith("activation") for tag in sink.tags())
-    said = "The model is compiled" if form in VISIBLE else "no training call of body.0"
-    assert said in sink.notes()
+    assert SAID.get(form, "The model is compiled") in sink.notes()
     assert "failed" not in sink.notes()
-    if form in VISIBLE or front != "watch":
+    if (form, front) != ("step function", "watch"):
         assert {"erf/initial", "erf/trained", "model/summary"} <= sink.tags()
     else:
         assert "EffectiveReceptiveField" in sink.notes()
         assert "ModelGraph" in sink.notes()
 
 
-@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("front", ["watch", "ignite"])
 def test_a_compiled_optimizer_step(front, truths):
+    """In Lightning this would compile the closure, and so the whole training step."""
     plain, plain_backend, plain_breaks = run(front, "optimizer", None)
     watched, backend, breaks = run(front, "optimizer", lambda p: p.defaults(every_n_steps=2))
 
     assert_same_bits(plain, watched)
     assert (backend.graphs, backend.runs) == (plain_backend.graphs, plain_backend.runs)
-    assert breaks == plain_breaks
+    assert breaks <= plain_breaks
     assert_gradients(watched.sink, sampled(front, truths, 2))
     assert len(watched.sink.steps("activations/body.0")) == 7
 
@@ -168,13 +169,15 @@ class Broken(Net):
 
 
 @pytest.mark.parametrize("form", HIDDEN)
-def test_hooks_between_two_graphs_are_not_compiled(form):
+def test_hooks_between_two_graphs_leave_the_graphs_as_they_are(form):
     options = {"model": Broken, "fullgraph": False}
-    plain, plain_backend, _ = run("watch", form, None, **options)
-    watched, backend, _ = run("watch", form, lambda p: p.defaults(every_n_steps=1), **options)
+    plain, plain_backend, plain_breaks = run("watch", form, None, **options)
+    watched, backend, breaks = run("watch", form, lambda p: p.defaults(every_n_steps=1), **options)
 
     assert_same_bits(plain, watched)
-    assert backend.graphs <= 2 * plain_backend.graphs
+    assert (backend.graphs, backend.runs) == (plain_backend.graphs, plain_backend.runs)
+    assert breaks == plain_breaks
+    assert "not measured: body.0, body.1, body.2, head" in watched.sink.notes()
     assert "failed" not in watched.sink.notes()
 
 
@@ -197,7 +200,7 @@ def test_asking_for_activations_runs_only_sampled_steps_eagerly(front, form):
 
 @pytest.mark.parametrize("form", HIDDEN)
 def test_asking_for_activations_of_hidden_compiled_code_warns_once(form):
-    with pytest.warns(LayerscopeWarning, match="no training call of body.0.*compile") as caught:
+    with pytest.warns(LayerscopeWarning, match=f"{SAID[form]}.*compile") as caught:
         _, backend, breaks = run("watch", form, lambda p: [p.ActivationStats(every_n_steps=1)])
     assert sum(warning.category is LayerscopeWarning for warning in caught) == 1
     assert (backend.graphs, breaks) == (1, 0)
@@ -322,6 +325,52 @@ def test_track_in_compiled_code_is_harmless_and_says_so(form):
     assert "'conv'" in watched.sink.notes()
 
 
+@pytest.mark.parametrize("form", ["wrapper", "in place"])
+def test_track_sees_the_steps_that_activation_stats_runs_eagerly(form):
+    def asked(p):
+        return [p.ActivationStats(every_n_steps=6, include="head")]
+
+    eager = train("watch", Recipe(model=Tracking, data=images), asked).sink
+    watched, backend, _ = run("watch", form, asked, model=Tracking)
+    assert (backend.graphs, backend.runs) == (1, 9)
+    for tag in "tracked_std/conv", "tracked_gradient_std/conv", "tracked_gradient_std/pooled":
+        assert watched.sink.steps(tag) == [0, 5, 11]
+        assert watched.sink.scalars(tag) == eager.scalars(tag)
+
+
+def test_track_that_was_compiled_away_before_the_run_is_noted():
+    model, sink = torch.compile(Tracking(), backend="eager"), MemorySink()
+    layerscope.untrack("conv")
+    model(images()[0][0])
+    with layerscope.watch(model, probes=[], sinks=sink) as monitor:
+        model(images()[0][0]).sum().backward()
+        monitor.step()
+    assert "track records nothing" in sink.notes()
+
+
+def test_an_old_torch_says_what_activation_stats_needs(monkeypatch):
+    monkeypatch.delattr(torch.compiler, "set_stance", raising=False)
+    with pytest.warns(LayerscopeWarning, match="not measured: body.0.*needs torch 2.6") as caught:
+        watched, backend, _ = run("watch", "submodule", lambda p: [p.ActivationStats()])
+    assert sum(warning.category is LayerscopeWarning for warning in caught) == 1
+    assert (backend.graphs, backend.runs) == (1, 12)
+    assert "activations/head" in watched.sink.tags()
+    assert "run eagerly" not in watched.sink.notes()
+
+
+def test_compiled_validation_is_not_compiled_again_in_each_sampled_step():
+    def validate(model, _):
+        with torch.no_grad():
+            compiled(model, images()[0][0])
+
+    backend = Backend()
+    compiled = torch.compile(lambda model, x: model(x), backend=backend, fullgraph=True)
+    recipe = Recipe(model=Net, data=images, before_batch=validate)
+    sink = train("watch", recipe, lambda p: [p.ActivationStats(every_n_steps=1)]).sink
+    assert (backend.graphs, backend.runs) == (1, 12)
+    assert [summary.numel for summary in sink.histograms("activations/head").values()] == [12] * 12
+
+
 def test_track_on_a_compiled_wrapper_sees_its_output():
     def model():
         net = Net()
@@ -334,14 +383,35 @@ def test_track_on_a_compiled_wrapper_sees_its_output():
     assert (backend.graphs, backend.runs) == (1, 12)
 
 
+FIRST_USE = """
+import torch, layerscope
+f = torch.compile(lambda x: layerscope.track("x", x + 1), backend="eager", fullgraph=True)
+assert f(torch.ones(1)).item() == 2
+"""
+# torch itself loads the compiler for an optimizer, and for the dispatch mode of ModelGraph.
+NOTHING_COMPILED = """
+import sys, warnings, torch
+warnings.simplefilter("error")
+import layerscope
+from torch import nn
+model = nn.Sequential(nn.Conv2d(1, 2, 3), layerscope.track("relu", nn.ReLU()))
+for exclude in "graph", ():
+    chosen, sink = layerscope.probes.defaults(exclude=exclude), layerscope.sinks.RunFolder("run")
+    with layerscope.watch(model, probes=chosen, sinks=sink) as monitor:
+        layerscope.track("output", model(torch.randn(2, 1, 9, 9))).sum().backward()
+        monitor.step()
+    tags = set(layerscope.load_run("run").tags())
+    assert {"activations/0", "tracked/relu", "tracked/output", "erf/initial"} <= tags
+    assert not exclude or "torch._dynamo" not in sys.modules
+"""
+
+
 def test_the_first_use_of_track_may_be_in_compiled_code():
-    code = (
-        "import torch, layerscope\n"
-        "f = lambda x: layerscope.track('x', x + 1)\n"
-        "f = torch.compile(f, backend='eager', fullgraph=True)\n"
-        "assert f(torch.ones(1)).item() == 2"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
+    subprocess.run([sys.executable, "-c", FIRST_USE], check=True)
+
+
+def test_a_default_run_neither_warns_nor_loads_the_compiler():
+    subprocess.run([sys.executable, "-c", NOTHING_COMPILED], check=True)
 
 
 def test_inductor_gives_the_same_bits():

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from layerscope.context import stuck_units
 from layerscope.context.batch import Batch
-from layerscope.context.ledger import Ledger, settle
+from layerscope.context.ledger import Entry, Ledger, settle
 from layerscope.context.outputs import Outputs
 from layerscope.context.reader import Reader
 from layerscope.context.view import View
@@ -33,7 +33,8 @@ class Activations(Reader):
     """All calls of a module, in all training passes of the step and on all ranks, count together.
 
     Attributes:
-        called: The watched modules that this rank saw called in a training pass.
+        called: The watched modules that some rank saw called in a training pass.
+        obstacles: For each module that some rank could not measure, why, where that is known.
     """
 
     name = "activations"
@@ -41,6 +42,7 @@ class Activations(Reader):
     def __init__(self, step: "Step") -> None:
         super().__init__(step)
         self.called: set[str] = set()
+        self.obstacles: dict[str, str] = {}
         self.outputs = Outputs(scalars=False)
         self.unit_kinds: dict[str, set[tuple[str, int | None]]] = defaultdict(set)
         self._modules = called_modules(step.target.model)
@@ -48,7 +50,8 @@ class Activations(Reader):
         self._shares: dict[tuple[View, str, int | None], dict[str, float]] = {}
         self._with_gradient: set[int] = set()
         self._updates = 0
-        self._tap = Tap(step.target.model, lambda: _Listener(self), step.target.root)
+        self._chosen: dict[Selection, list[str]] = {}
+        self.tap = Tap(step.target.model, self._new_listener, step.target.root)
 
     def request(self, view: View, gradients: bool, *, eager: bool = False) -> dict[str, Summary]:
         """With `eager`, compiled modules run eagerly in this step, which may change its bits."""
@@ -61,11 +64,6 @@ class Activations(Reader):
         for name in self._watch(view, gradients=False, eager=False):
             self.unit_kinds[name].add((kind, axis))
         return self._shares.setdefault((view, kind, axis), {})
-
-    @property
-    def obstacles(self) -> dict[str, str]:
-        """For each module that could not be measured, why, where that is known."""
-        return {**self._tap.obstacles, **self.outputs.failures}
 
     def ran_unseen(self, names: list[str]) -> list[str]:
         """Those of the modules whose weights got a gradient that no call seen accounts for."""
@@ -85,21 +83,27 @@ class Activations(Reader):
         self._note_gradients()
         self._updates += 1
         if self._updates == len(self.step.target.optimizers):
-            self._tap.remove()  # later passes, such as those of LBFGS, run on other weights
+            self.tap.remove()  # later passes, such as those of LBFGS, run on other weights
 
-    def conclude(self) -> Any:
-        self._tap.remove()
-        listeners = self._tap.take()
-        self.called = {name for listener in listeners for name in listener.called}
-        summaries = settle([listener.ledger for listener in listeners])
-        return summaries, stuck_units.fetch(listener.units for listener in listeners)
+    def conclude(self) -> "_Part":
+        self.tap.remove()
+        listeners = self.tap.take()
+        return _Part(
+            {name for listener in listeners for name in listener.called},
+            {**self.tap.obstacles, **self.outputs.failures},
+            settle([listener.ledger for listener in listeners]),
+            stuck_units.fetch(listener.units for listener in listeners),
+        )
 
-    def merge(self, parts: list[Any]) -> None:
-        self.outputs.receive(summaries for summaries, _ in parts)
+    def merge(self, parts: list["_Part"]) -> None:
+        for part in parts:
+            self.called |= part.called
+            self.obstacles |= part.obstacles
+        self.outputs.receive(part.summaries for part in parts)
         for (view, gradients), reading in self._readings.items():
             scale = self.step.loss_scale
             reading.update(self.outputs.summaries(self._groups(view), view, gradients, scale))
-        units = stuck_units.stuck_and_all(part for _, counts in parts for part in counts)
+        units = stuck_units.stuck_and_all(counts for part in parts for counts in part.units)
         for (view, kind, axis), shares in self._shares.items():
             for label, names in self._groups(view).items():
                 if found := [units[n, kind, axis] for n in names if (n, kind, axis) in units]:
@@ -107,19 +111,40 @@ class Activations(Reader):
                     shares[label] = float(stuck / total)
 
     def release(self) -> None:
-        self._tap.remove()
+        self.tap.remove()
+
+    def _new_listener(self) -> "_Listener":
+        """Earlier passes are put together first, so that a long window needs no more memory."""
+        earlier = self.tap.certain()
+        for listener in earlier[1:]:
+            earlier[0].ledger.absorb(listener.ledger)
+            earlier[0].units.absorb(listener.units)
+            earlier[0].called |= listener.called
+            listener.called = set()
+        return _Listener(self)
 
     def _groups(self, view: View) -> dict[str, list[str]]:
-        return view.groups(chosen_modules(self._modules, view.selection))
+        return view.groups(self._chosen[view.selection])
 
     def _watch(self, view: View, gradients: bool, eager: bool) -> list[str]:
-        names = chosen_modules(self._modules, view.selection)
-        self._tap.add({n: self._modules[n] for n in names}, gradients=gradients, eager=eager)
+        if view.selection not in self._chosen:
+            self._chosen[view.selection] = chosen_modules(self._modules, view.selection)
+        names = self._chosen[view.selection]
+        self.tap.add({n: self._modules[n] for n in names}, gradients=gradients, eager=eager)
         return names
 
     def _note_gradients(self) -> None:
         parameters = self.step.parameters().values()
         self._with_gradient.update(id(p) for p in parameters if p.is_leaf and p.grad is not None)
+
+
+class _Part(NamedTuple):
+    """What one rank has found."""
+
+    called: set[str]
+    obstacles: dict[str, str]
+    summaries: dict[Entry, Summary]
+    units: list[stuck_units.Counts]
 
 
 class _Listener:

@@ -12,7 +12,7 @@ from layerscope.records import Scale
 from layerscope.summary import Summary
 
 _FINER = 8  # parts are merged by re-binning, which finer bins make nearly exact
-_MOST_PENDING = 32  # of one entry; folding them waits for the device
+_MOST_PENDING = 32  # of one entry; then all entries are folded, with one wait for the device
 
 
 class Entry(NamedTuple):
@@ -34,18 +34,29 @@ class Ledger:
         pending = self.pending[entry]
         pending.append(stats.start_summaries({entry: values}, entry.bins * _FINER, entry.scale))
         if len(pending) > _MOST_PENDING:
-            parts = [found[entry] for found in stats.collect(self.pending.pop(entry))]
-            parts += [self.folded[entry]] if entry in self.folded else []
-            self.folded[entry] = merged(parts, entry.bins * _FINER)
+            self._fold()
+
+    def absorb(self, other: "Ledger") -> None:
+        """Move all that `other` has into this one."""
+        for entry, pending in other.pending.items():
+            self.pending[entry] += pending
+        if other.folded or any(len(self.pending[e]) > _MOST_PENDING for e in other.pending):
+            self._fold(other.folded)
+        other.pending.clear()
+        other.folded = {}
+
+    def _fold(self, *more: Mapping[Entry, Summary]) -> None:
+        pending = [one for some in self.pending.values() for one in some]
+        self.folded = _joined([*stats.collect(pending), self.folded, *more])
+        self.pending.clear()
 
 
 def settle(ledgers: list[Ledger]) -> dict[Entry, Summary]:
     """One summary an entry, still with fine bins, and small enough to send to other ranks."""
     pending = [one for ledger in ledgers for some in ledger.pending.values() for one in some]
-    parts = by_entry([*stats.collect(pending), *(ledger.folded for ledger in ledgers)])
+    parts = [*stats.collect(pending), *(ledger.folded for ledger in ledgers)]
     settled = {}
-    for entry, found in parts.items():
-        whole = found[0] if len(found) == 1 else merged(found, entry.bins * _FINER)
+    for entry, whole in _joined(parts).items():
         narrow = np.min_scalar_type(whole.counts.max(initial=0))
         settled[entry] = replace(whole, counts=whole.counts.astype(narrow), edges=np.empty(0))
     return settled
@@ -58,6 +69,13 @@ def by_entry(parts: Iterable[Mapping[Entry, Summary]]) -> dict[Entry, list[Summa
             if summary.numel:
                 found[entry].append(summary)
     return dict(found)
+
+
+def _joined(parts: Iterable[Mapping[Entry, Summary]]) -> dict[Entry, Summary]:
+    return {
+        entry: found[0] if len(found) == 1 else merged(found, entry.bins * _FINER)
+        for entry, found in by_entry(parts).items()
+    }
 
 
 def merged(parts: list[Summary], bins: int) -> Summary:

@@ -90,6 +90,10 @@ class Step:
             self._readers[kind] = kind(self)
         return cast(R, self._readers[kind])
 
+    def existing(self, kind: type[R]) -> R | None:
+        """This step's reader of a kind, if a probe has asked for it so far."""
+        return cast(R | None, self._readers.get(kind))
+
     def parameters(self) -> dict[str, Tensor]:
         """The model's parameters by name, without lazy ones that have no values yet."""
         if self._parameters is None:

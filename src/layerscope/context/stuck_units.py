@@ -51,7 +51,15 @@ class UnitTally:
             chunks = values.split(max(_CHUNK * len(values) // values.numel(), 1))
             stuck = torch.stack([((c <= low) | (c >= high)).sum(others) for c in chunks]).sum(0)
             seen = values.numel() // values.size(-1)
-        units = Units(name, kind, axis, values.size(-1))
+        self._count(Units(name, kind, axis, values.size(-1)), stuck, seen)
+
+    def absorb(self, other: "UnitTally") -> None:
+        """Move all that `other` has into this one."""
+        found, other.found = other.found, {}
+        for units, (stuck, seen) in found.items():
+            self._count(units, stuck, seen)
+
+    def _count(self, units: Units, stuck: Tensor, seen: int) -> None:
         earlier, seen_earlier = self.found.get(units, (stuck.new_zeros(()), 0))
         self.found[units] = stuck + earlier.to(stuck.device), seen + seen_earlier
 

@@ -3,16 +3,19 @@
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from layerscope.context.activations import Activations
 from layerscope.context.ledger import Ledger, settle
 from layerscope.context.outputs import Outputs
 from layerscope.context.reader import Reader
 from layerscope.context.target import Target
 from layerscope.context.view import View
+from layerscope.hooks.passes import running_module
 from layerscope.hooks.shards import local
 from layerscope.hooks.structure import Path
 from layerscope.hooks.taps import Tap
@@ -56,12 +59,14 @@ class Tracking:
     Attributes:
         reader: The reader of the sampled step that is open, if one is.
         sees_tensors: Whether `track` has been given a tensor in an earlier sampled step.
-        was_compiled: Whether a call of `track` has been compiled away.
+        was_compiled: Whether a call of `track` has been compiled away during this monitor's run.
+        was_ever_compiled: Whether one has been at any time, such as in a warm-up before the run.
     """
 
     modules: ClassVar[dict[tuple[str, int], tuple["weakref.ref[nn.Module]", Mark]]] = {}
     monitors: ClassVar["weakref.WeakSet[Tracking]"] = weakref.WeakSet()
     open: ClassVar["weakref.WeakSet[Tracked]"] = weakref.WeakSet()
+    was_ever_compiled: ClassVar[bool] = False
 
     kept: dict[str, Kept] = field(default_factory=dict)
     targets: list[Target] = field(default_factory=list)
@@ -72,8 +77,14 @@ class Tracking:
     def __post_init__(self) -> None:
         self.monitors.add(self)
 
-    def module_ids(self) -> set[int]:
-        return {id(module) for target in self.targets for module in target.model.modules()}
+    def module_types(self) -> dict[int, type]:
+        """The watched models' modules, by id."""
+        return {id(m): type(m) for target in self.targets for m in target.model.modules()}
+
+    @classmethod
+    def watched(cls) -> set[int]:
+        """The ids of the modules that any monitor watches."""
+        return {key for monitor in cls.monitors for key in monitor.module_types()}
 
 
 class Tracked(Reader):
@@ -87,18 +98,18 @@ class Tracked(Reader):
         self.gradients: dict[str, Summary] = {}
         self.marks: dict[str, Mark] = {}
         self.outputs = Outputs(scalars=True)
+        self.obstacles: dict[str, str] = {}
         self.unseen: list[str] = []
         self._own: set[str] = set()
+        self._free: dict[str, int] = {}
         self._tracking: Tracking | None = None
-        self._tap = Tap(step.target.model, lambda: _Listener(self), step.target.root)
-
-    @property
-    def obstacles(self) -> dict[str, str]:
-        return {**self._tap.obstacles, **self.outputs.failures}
+        self._tap = Tap(step.target.model, self._new_listener, step.target.root)
 
     def listen(self, tracking: Tracking) -> None:
         self._tracking, tracking.reader = tracking, self
         Tracking.open.add(self)
+        if (activations := self.step.existing(Activations)) is not None:
+            self._tap.follow(activations.tap)
         if tracking.sees_tensors:
             self._tap.add({})
         self.add_modules([(ref(), mark) for ref, mark in list(Tracking.modules.values())])
@@ -107,17 +118,18 @@ class Tracked(Reader):
         """A module in no watched model, such as a loss, counts unless its name is taken."""
         if not marked or self._tracking is None:
             return
-        mine = self._tracking.module_ids()
-        watched = set().union(*(other.module_ids() for other in Tracking.monitors))
+        mine, watched = self._mine, Tracking.watched()
         self._own.update(mark.name for module, mark in marked if id(module) in mine)
         for module, mark in marked:
             is_free = module is not None and id(module) not in watched
             if id(module) in mine or (is_free and mark.name not in self._own):
+                if is_free:
+                    self._free[mark.name] = id(module)
                 self._want(mark)
                 self._tap.add({mark.name: module}, gradients=mark.backward)
 
     def add_tensor(self, tensor: Tensor, mark: Mark) -> None:
-        if self._tracking is not None:
+        if self._tracking is not None and not self._is_foreign(running_module()):
             self._tracking.sees_tensors = True
             self._want(mark)
             self._tap.see(mark.name, (), tensor, gradients=mark.backward)
@@ -125,16 +137,27 @@ class Tracked(Reader):
     def conclude(self) -> Any:
         tracking = self._tracking
         self.release()
+        watched = Tracking.watched() if self._free else ()
+        for name, key in self._free.items():
+            if key in watched and name not in self._own:  # a monitor has started since
+                self.marks.pop(name, None)
         listeners = self._tap.take()
         called = {name for listener in listeners for name in listener.called}
-        self.unseen = sorted(self._own.intersection(self.marks) - called - set(self.obstacles))
+        obstacles = {**self._tap.obstacles, **self.outputs.failures}
         if tracking is not None:
             tracking.kept.update(self._kept(listeners))
-        return list(self.marks), settle([listener.ledger for listener in listeners])
+        summaries = settle([listener.ledger for listener in listeners])
+        return list(self.marks), called, obstacles, summaries
 
     def merge(self, parts: list[Any]) -> None:
-        self.outputs.receive(summaries for _, summaries in parts)
-        groups = {name: [name] for names, _ in parts for name in names}
+        groups: dict[str, list[str]] = {}
+        unseen = self._own.intersection(self.marks)
+        for names, called, obstacles, _ in parts:
+            groups |= {name: [name] for name in names}
+            self.obstacles |= {name: obstacles[name] for name in names if name in obstacles}
+            unseen -= {*called, *obstacles}
+        self.unseen = sorted(unseen)
+        self.outputs.receive(summaries for *_, summaries in parts)
         self.values.update(self.outputs.summaries(groups, _VIEW, False, None))
         self.gradients.update(self.outputs.summaries(groups, _VIEW, True, self.step.loss_scale))
 
@@ -143,6 +166,26 @@ class Tracked(Reader):
         Tracking.open.discard(self)
         if self._tracking is not None:
             self._tracking.reader, self._tracking = None, None
+
+    @cached_property
+    def _mine(self) -> dict[int, type]:
+        return {} if self._tracking is None else self._tracking.module_types()
+
+    def _is_foreign(self, caller: nn.Module | None) -> bool:
+        """Whether `track` stands in another monitor's model, or in a copy of this one's."""
+        if caller is None or id(caller) in self._mine or caller is self.step.target.root:
+            return False
+        return type(caller) in self._mine.values() or id(caller) in Tracking.watched()
+
+    def _new_listener(self) -> "_Listener":
+        """Earlier passes are put together first, so that a long window needs no more memory."""
+        earlier = self._tap.certain()
+        for listener in earlier[1:]:
+            earlier[0].ledger.absorb(listener.ledger)
+        latest = {name: listener for listener in earlier for name in listener.kept}
+        for listener in earlier:
+            listener.kept = {n: kept for n, kept in listener.kept.items() if latest[n] is listener}
+        return _Listener(self)
 
     def _want(self, mark: Mark) -> None:
         self.marks[mark.name] = mark

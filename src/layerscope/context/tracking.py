@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from layerscope import options
 from layerscope.context.tracked import Mark, Tracking
+from layerscope.hooks.compiled import while_tracing
 from layerscope.hooks.handles import is_muted, outside_compiler
 
 T = TypeVar("T", bound=Tensor | nn.Module)
@@ -73,8 +74,8 @@ def _track(name: str, x: object, direction: str, keep: bool) -> None:
             reader.add_modules([(x, mark)])
 
 
-@torch.compiler.assume_constant_result
+@while_tracing
 def _note_compiled() -> None:
-    """The compiler runs this once, as it traces, and leaves nothing of it in the graph."""
+    Tracking.was_ever_compiled = True
     for monitor in Tracking.monitors:
         monitor.was_compiled = bool(monitor.targets)

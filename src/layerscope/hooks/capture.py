@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from layerscope.hooks.compiled import compiled_names, is_compiled
+from layerscope.hooks.compiled import compiled_methods, compiled_names, is_compiled
 from layerscope.hooks.example import Example
 from layerscope.hooks.handles import Hooks, takes_hooks
 from layerscope.hooks.names import unwrap, wrapped_by
@@ -38,7 +38,9 @@ class Capture:
         self._buffers: list[tuple[nn.Module, str, Tensor]] | None = None
         self._error: Exception | None = None
         entry = _entry(model)
-        if root is None or root is model or "" not in compiled_names(model, root):
+        is_outermost = root is None or root is model or "" not in compiled_names(model, root)
+        # Inside a compiled `training_step`, a hook would see nothing and cost a compile.
+        if is_outermost and "training_step" not in compiled_methods(entry):
             self._watch(entry, self._model_called)
         if not is_compiled(entry) and "" not in compiled_names(model, root):
             for part in _parts(entry):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from layerscope.hooks.handles import Hooks
+from layerscope.hooks.handles import Hooks, compiler_is_loaded
 from layerscope.hooks.names import named_modules
 
 
@@ -44,21 +44,38 @@ def run_eagerly(hooks: Hooks, top: nn.Module, when: Callable[[], bool]) -> None:
         with eagerly() if when() else nullcontext():
             return compiled(*args, **kwargs)
 
-    # Lightning compiles `training_step` too. A `forward` compiled in the class is stored nowhere.
-    stored = [
+    # A `forward` compiled in the class is stored nowhere.
+    usual = "forward" if "_orig_mod" in top._modules else "_compiled_call_impl"
+    for attribute in compiled_methods(top) or [usual]:
+        hooks.around(top, attribute, call)
+
+
+def compiled_methods(module: nn.Module) -> list[str]:
+    """The attributes that hold compiled functions. Lightning compiles `training_step` too."""
+    return [
         attribute
-        for attribute, value in vars(top).items()
+        for attribute, value in vars(module).items()
         if isinstance(value, FunctionType) and "_torchdynamo_orig_callable" in vars(value)
     ]
-    for attribute in stored or [
-        "forward" if "_orig_mod" in top._modules else "_compiled_call_impl"
-    ]:
-        hooks.around(top, attribute, call)
 
 
 @contextmanager
 def eagerly() -> Iterator[None]:
-    """Run compiled code as plain Python, leaving its caches alone. This needs torch 2.6."""
-    stance = getattr(torch.compiler, "set_stance", None)
-    with nullcontext() if stance is None else stance("force_eager"):
+    """Run compiled code as plain Python, leaving its caches alone, where torch can."""
+    possible = compiler_is_loaded() and can_run_eagerly()
+    with torch.compiler.set_stance("force_eager") if possible else nullcontext():
         yield
+
+
+def can_run_eagerly() -> bool:
+    """Whether this is torch 2.6 or later."""
+    return hasattr(torch.compiler, "set_stance")
+
+
+def while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """Have the compiler run `function` once, as it traces, and leave nothing of it in the graph.
+
+    This is all that `torch.compiler.assume_constant_result` does, after it has loaded the compiler.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

@@ -1,10 +1,12 @@
 """The lifetime of hooks. Every hook that layerscope puts on a model goes through `Hooks`."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial, wraps
+from itertools import count
 from typing import Any
 
 import torch
@@ -29,6 +31,11 @@ class Hooks:
         """Call `hook(module, args, kwargs)` before the module's forward."""
         handle = module.register_forward_pre_hook(_Hook(hook, module, self._live), with_kwargs=True)
         self._own(handle, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
+
+    def before_if_compiled(self, module: nn.Module, hook: Callable[..., Any]) -> None:
+        """Like `before`, for a call that a compiled function makes between two of its graphs."""
+        guarded = _Hook(hook, module, self._live, only_between_graphs=True)
+        self._own(module.register_forward_pre_hook(guarded), module._forward_pre_hooks)
 
     def after(self, module: nn.Module, hook: Callable[..., Any], *, always: bool = False) -> None:
         """Call `hook(module, args, output)` after forward; with `always`, also if it raises."""
@@ -69,10 +76,14 @@ class Hooks:
         self.remove()
 
     def _own(self, handle: Any, *tables: Any) -> None:
-        self.keep(handle.remove)
+        # Compiled code is guarded on the keys of the hooks that it has met. torch never gives out
+        # a key twice, which would cost a compile in every sampled step, and never a negative one.
+        key = next(key for key in count(-1, -1) if key not in tables[0])
         for table in tables:
             if handle.id in table:
-                self.keep(_hide_from_copies(table, handle.id))
+                table[key] = table.pop(handle.id)
+                self.keep(partial(table.pop, key, None))
+                self.keep(_hide_from_copies(table, key))
 
 
 def takes_hooks(module: nn.Module) -> bool:
@@ -93,9 +104,14 @@ def muted() -> Iterator[None]:
         _muted.reset(token)
 
 
+def compiler_is_loaded() -> bool:
+    """If not, nothing is compiled, and most of `torch.compiler` would take seconds to load it."""
+    return "torch._dynamo" in sys.modules
+
+
 def outside_compiler(function: Callable[..., Any], *args: Any) -> Any:
     """Call `function` as plain Python, also between two graphs of a compiled function."""
-    return _plain_caller()(function, *args)
+    return _plain_caller()(function, *args) if compiler_is_loaded() else function(*args)
 
 
 @cache
@@ -103,8 +119,33 @@ def _plain_caller() -> Callable[..., Any]:
     return torch.compiler.disable(lambda function, *args: function(*args))
 
 
+def _keep_hooks_uncompiled() -> None:
+    """Between two graphs the compiler would take a hook for code to compile, and so silence it.
+
+    Its public `disable` would break the graph where a hook is met inside one.
+    """
+    _plain_caller()
+    skip = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", lambda code: None)
+    for function in _Hook.__call__, is_muted, _is_between_graphs, outside_compiler:
+        skip(function.__code__)
+
+
+def _is_between_graphs() -> bool:
+    """torch has no public test. Without this one, hooks stay on in such code."""
+    return bool(getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)())
+
+
 class _Hook:
-    def __init__(self, hook: Callable[..., Any], module: nn.Module, live: bool) -> None:
+    def __init__(
+        self,
+        hook: Callable[..., Any],
+        module: nn.Module,
+        live: bool,
+        only_between_graphs: bool = False,
+    ) -> None:
+        if compiler_is_loaded():
+            _keep_hooks_uncompiled()
+        self._only_between_graphs = only_between_graphs
         self._hook = hook
         self._module_id = id(module)
         self._live = live
@@ -114,6 +155,8 @@ class _Hook:
             return None
         # Shallow copies, such as DataParallel's replicas, share the original's hook table.
         if id(module) != self._module_id or (self._live and is_muted()):
+            return None
+        if self._only_between_graphs and not _is_between_graphs():
             return None
         return outside_compiler(self._hook, module, *args)
 

@@ -1,8 +1,10 @@
 """Telling a step's training passes from its validation passes."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from types import FrameType
 from typing import Generic, TypeVar
 
 import torch
@@ -11,6 +13,18 @@ from torch import nn
 from layerscope.hooks.output_gradients import in_backward
 
 L = TypeVar("L")
+
+
+def running_module() -> nn.Module | None:
+    """The innermost module whose call is running in this thread.
+
+    torch keeps no such record, so this looks for the frame of its private `_call_impl`.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_call_impl":
+        frame = frame.f_back
+    found = None if frame is None else frame.f_locals.get("self")
+    return found if isinstance(found, nn.Module) else None
 
 
 @dataclass(eq=False)
@@ -44,6 +58,7 @@ class Passes(Generic[L]):
 
     def __init__(self, model: nn.Module, outer: nn.Module, new_listener: Callable[[], L]) -> None:
         self._is_part = outer is not model
+        self._model = model
         self._outer = outer
         self._new_listener = new_listener
         self._order = count()
@@ -118,19 +133,25 @@ class Passes(Generic[L]):
             if reached is self._evaluating:
                 self._evaluating = None
 
+    def certain(self) -> list[L]:
+        """The listeners of the passes that are known to count, in order."""
+        return [one.listener for _, one in sorted(self._confirmed.items()) if one.training]
+
     def take(self) -> list[L]:
         """The listeners of the passes that count, in order. The next step starts afresh."""
         confirmed = list(self._confirmed.values())
         counted = [one for one in confirmed if one.training] or confirmed
         if not counted and self._latest is not None:
             counted = [self._latest]  # the user skipped the backward pass, as after a NaN loss
+        if (idle := self._evaluating) is not None and idle.training and not idle.reachable:
+            counted.append(idle)  # a frozen part, kept in eval mode while the rest trains
         if self._frozen is not None and self._with.isdisjoint(self._without):
             counted.append(self._frozen)
         self._reset()
         return [one.listener for one in sorted(set(counted), key=lambda one: one.order)]
 
     def _loose(self) -> Pass[L]:
-        if not self._outer.training:
+        if not (self._outer.training and self._model.training):
             self._evaluating = self._evaluating or self._new()
             return self._evaluating
         if self._training is None:

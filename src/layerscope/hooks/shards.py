@@ -84,13 +84,18 @@ def local(tensor: Tensor) -> Tensor:
 def own_share(activation: Tensor) -> Tensor | None:
     """What this rank counts of an activation: its shard, or None of another rank's replica."""
     if not _is_dtensor(activation):
-        return activation
+        return _arrived(activation)
     tensor: Any = activation
     if any(placement.is_partial() for placement in tensor.placements):
         raise ValueError("it is a sum that is still pending over ranks (a Partial DTensor)")
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
     is_copy = any(at for placement, at in places if placement.is_replicate())
-    return None if is_copy else local(activation)
+    return None if is_copy else _arrived(local(activation))
+
+
+def _arrived(tensor: Any) -> Tensor:
+    """Tensor parallelism returns a stand-in, of a private class, for a collective's result."""
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
 
 
 def _is_partitioned(parameter: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from layerscope.hooks.compiled import is_compiled, run_eagerly
+from layerscope.hooks.compiled import can_run_eagerly, is_compiled, run_eagerly
 from layerscope.hooks.fused import FusableLayer, fusable_layers
 from layerscope.hooks.handles import Hooks, takes_hooks
 from layerscope.hooks.names import named_modules, unwrap
@@ -16,6 +16,8 @@ from layerscope.hooks.passes import Pass, Passes
 from layerscope.hooks.structure import Path, tensors_in
 
 COMPILED = "torch.compile hides the calls inside compiled code"
+NEEDS_STANCE = "running compiled code eagerly needs torch 2.6"
+WITHDRAWN = f"{COMPILED}; give layerscope what torch.compile returned, and add ActivationStats()"
 SCRIPTED = "a TorchScript module takes no hooks"
 REPLICATED = "DataParallel runs copies of the model; DistributedDataParallel does not"
 FUSED = "in eval mode without gradients, a TransformerEncoderLayer runs as one fused operation"
@@ -64,6 +66,7 @@ class Tap(Generic[L]):
         self._hooks = Hooks(live=True)
         self._gradients: dict[tuple[str, int], bool] = {}
         self._own_names: list[str] = []
+        self._around: _Surroundings | None = None
         self._framed = False
         self._eager: set[int] = set()
         self._layers: dict[int, FusableLayer] = {}
@@ -80,7 +83,7 @@ class Tap(Generic[L]):
         """
         if self._removed:
             return
-        around = _Surroundings(self._root)
+        around = self._around = self._around or _Surroundings(self._root)
         for name, module in modules.items():
             tops = around.compiled.get(id(module), [])
             if not takes_hooks(module):
@@ -89,6 +92,8 @@ class Tap(Generic[L]):
                 self.obstacles[name] = REPLICATED
             elif not eager and any(id(top) not in self._eager for top in tops):
                 self.obstacles[name] = COMPILED
+            elif tops and not can_run_eagerly():
+                self.obstacles[name] = NEEDS_STANCE
             else:
                 self.obstacles.pop(name, None)
                 for top in tops:
@@ -98,9 +103,17 @@ class Tap(Generic[L]):
         if all(id(top) in self._eager for top in tops) and id(self._model) not in around.fusable:
             self._frame()
 
+    def follow(self, other: "Tap[Any]") -> None:
+        """From now on, also see into the compiled modules that `other` runs eagerly."""
+        self._eager |= other._eager
+
     def see(self, name: str, inputs: tuple[Any, ...], output: Any, *, gradients: bool) -> None:
         """Treat `output` as what a module called `name` has just returned."""
         self._safely(self._see, name, inputs, output, gradients)
+
+    def certain(self) -> list[L]:
+        """The listeners that `take` will return whatever else happens, in order."""
+        return self._passes.certain()
 
     def take(self) -> list[L]:
         """The listeners of the training passes since the last call, in order."""
@@ -138,6 +151,7 @@ class Tap(Generic[L]):
         if not self._framed and takes_hooks(self._model):
             self._framed = True
             self._hooks.before(self._model, self._entered)
+            self._hooks.before_if_compiled(self._model, self._withdraw)
             self._hooks.after(self._model, self._left, always=True)
 
     def _run_eagerly(self, top: nn.Module) -> None:
@@ -160,6 +174,14 @@ class Tap(Generic[L]):
         self._passes.enter()
         if self._passes.inside is not None:
             self._restore()
+
+    def _withdraw(self, *_: Any) -> None:
+        """Between graphs, torch compiles a layer only if it has a hook, which changes its bits."""
+        if self._passes.inside is not None:
+            self.obstacles.update({name: WITHDRAWN for name, _ in self._gradients})
+            self.remove()
+            self._passes.leave()
+            self._passes.take()
 
     def _returned(self, name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if self._lifted and self._passes.may_count(whole_model=False):

@@ -12,7 +12,7 @@ from layerscope.context.activations import Activations, chosen_modules
 from layerscope.context.step import Step
 from layerscope.context.target import Target
 from layerscope.errors import DoesNotFit
-from layerscope.hooks.compiled import compiled_names
+from layerscope.hooks.compiled import can_run_eagerly, compiled_names
 from layerscope.hooks.taps import called_modules, is_leaf
 from layerscope.probes.base import opaque
 from layerscope.probes.tensors import Reading, TensorProbe
@@ -67,10 +67,11 @@ class ActivationStats(TensorProbe):
                     "to run eagerly, which may change their rounding. To accept that, add "
                     "ActivationStats() yourself."
                 )
-            target.note(
-                "ActivationStats: compiled modules run eagerly in the training passes of sampled "
-                "steps, so results may differ from those of a run without this probe."
-            )
+            if can_run_eagerly():
+                target.note(
+                    "ActivationStats: compiled modules run eagerly in the training passes of "
+                    "sampled steps, so results may differ from those of a run without this probe."
+                )
         filtered = self.include or self.exclude
         self.fit_to(target, [name for name in modules if filtered or is_leaf(modules[name])])
         return ()
@@ -114,7 +115,7 @@ class ActivationStats(TensorProbe):
         if not unseen:
             return
         message = f"ActivationStats: no training call of {_some(unseen)} was seen at step "
-        if reader.ran_unseen(unseen) or not reader.called:
+        if reader.ran_unseen(unseen) or not (reader.called or blocked):
             say(f"{message}{target.step}. {_HIDDEN}", f"activations {self.prefix} hidden")
         else:
             target.note(f"{message}{target.step}.", f"activations {self.prefix} unused")

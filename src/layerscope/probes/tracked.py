@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from layerscope.context.step import Step
 from layerscope.context.target import Target
 from layerscope.context.tracked import Tracked, Tracking
+from layerscope.hooks.compiled import compiled_names
 from layerscope.probes.tensors import Reading, TensorProbe
 from layerscope.records import Record
+
+_COMPILED_AWAY = "track records nothing where it is called inside compiled code."
 
 
 @dataclass(kw_only=True, eq=False)
@@ -20,6 +23,8 @@ class TrackedTensors(TensorProbe):
     def start(self, target: Target) -> Iterable[Record]:
         self._target = target
         self.tracking.targets.append(target)
+        if Tracking.was_ever_compiled and compiled_names(target.model, target.root):
+            target.note(_COMPILED_AWAY)
         return ()
 
     def plan(self, step: Step) -> None:
@@ -44,11 +49,11 @@ class TrackedTensors(TensorProbe):
             )
         if self.tracking.was_compiled and not found.values and not found.gradients:
             target.warn(
-                "track records nothing where it is called inside compiled code. Call it outside, "
-                "or add ActivationStats(), which runs a compiled model's sampled steps eagerly."
+                f"{_COMPILED_AWAY} Call it outside, or add ActivationStats(), which runs a "
+                "compiled model's sampled steps eagerly."
             )
         elif self.tracking.was_compiled:
-            target.note("track records nothing where it is called inside compiled code.")
+            target.note(_COMPILED_AWAY)
 
     def release(self) -> None:
         self.tracking.targets.remove(self._target)
