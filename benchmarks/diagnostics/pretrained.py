@@ -59,9 +59,7 @@ def evaluate(seeds, every_n_steps, steps):
             lambda kept=losses: fine_tuning(steps, kept), seed, every_n_steps, steps
         )
         alarmed += bool(findings)
-        print(
-            f"seed {seed}: loss {mean(losses):.2f}, where guessing gives {math.log(len(_TOPICS)):.2f}"
-        )
+        print(f"seed {seed}: loss {mean(losses):.2f}; guessing gives {math.log(len(_TOPICS)):.2f}")
         for finding in findings:
             print(f"ALARM   {finding}", flush=True)
     report(f"fine-tuning runs with a finding, of {len(seeds)}", alarmed, "", at_most=0)

@@ -52,7 +52,7 @@ class UpdateTooLarge(Rule):
             self._last_layer.extend(evidence, bool(self._open and self._open.ratios.keys() & last))
             if earlier is not None and (names := self._confirmed(earlier, evidence, last)):
                 return _too_large(earlier, evidence, names)
-        return self._open and Suspicion("", "", certain=False)
+        return Suspicion("", "", certain=False) if self._open else None
 
     def _large_step(self, evidence: Evidence) -> _LargeStep | None:
         ratios, sizes = {}, {}
