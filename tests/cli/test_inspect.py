@@ -116,6 +116,25 @@ def test_one_part_is_run_and_all_weights_are_shown():
     assert {"parameters/generator.0.weight", "parameters/critic.0.weight"} <= set(run.tags())
 
 
+@pytest.mark.parametrize("source", ["--input-shape 20,3,4", "--data sequence.pt"])
+def test_a_time_first_sequence_keeps_its_length(source):
+    torch.save(torch.randn(20, 3, 4), "sequence.pt")
+    assert inspect(f"--model {SPEC}:recurrent {source}") == 0
+    ((_, graph),) = load_run("out").records("graph")
+    assert [node.shapes for node in graph.nodes if node.op == "input"] == [((20, 3, 4),)]
+    assert load_run("out").scalars("erf/support_x") == [(0, 11)]
+
+
+def test_torchscript_is_a_model_that_is_measured_at_its_output(capsys):
+    torch.jit.script(inspected.stack()).save("stack.pt")
+    torch.jit.script(inspected.classifier()).save("classifier.pt")
+    assert inspect("--model torch.jit:load --config f=stack.pt --input-shape 1,1,9,9") == 0
+    assert load_run("out").scalars("erf/support_x") == [(0, 7)]
+    line = "--model torch.jit:load --config f=classifier.pt --input-shape 1,3,9,9 --overwrite"
+    assert inspect(line) == 0
+    assert "Measure the model before it is scripted" in capsys.readouterr().err
+
+
 def test_token_ids_need_a_layer_to_differentiate_by(capsys):
     line = f"--model {SPEC}:Tokens --input-shape ids=1,21:int --input-shape mask=1,21:int"
     assert inspect(line) == 0

@@ -33,6 +33,10 @@ class Tokens(nn.Module):
         return self.head(mixed if mask is None else mixed * mask[..., None])
 
 
+def recurrent():
+    return nn.GRU(4, 2)
+
+
 def pair():
     return nn.ModuleDict({"generator": stack(2), "critic": classifier()})
 

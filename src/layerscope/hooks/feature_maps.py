@@ -268,6 +268,12 @@ class _Survey:
         )
 
     def _last(self) -> Site:
+        if self.last is None and isinstance(unwrap(self.model), torch.jit.ScriptModule):
+            raise Misuse(
+                "the model is TorchScript, whose layers cannot be observed, and its output is no "
+                "feature map. Measure the model before it is scripted, or pass layer_layout= "
+                "(such as 'NCHW') if the output's axes were misread."
+            )
         if self.last is None or not self.learned:
             raise Misuse(
                 "no layer returns a feature map that has spatial extent and a gradient with "

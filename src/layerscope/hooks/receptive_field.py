@@ -80,7 +80,8 @@ class ReceptiveField:
         """What was differentiated, by what."""
         unit = "" if self.position is None else f" at {list(self.position)}"
         source = "" if self.wrt is None else f" with respect to {self.wrt}"
-        return f"Receptive field of {self.layer or 'the output'}{unit}{source}"
+        layer = f"layer {self.layer}" if self.layer[:1].isdigit() else self.layer
+        return f"Receptive field of {layer or 'the output'}{unit}{source}"
 
     def picture(
         self,

@@ -19,7 +19,7 @@ from layerscope.hooks.handles import Hooks
 
 _SHAPE = re.compile(r"(?:(\w+)=)?[(\[]?(\d+(?:[,x]\d+)*),?[)\]]?(?::(\w+))?")
 _FACTORY = re.compile(r".+:[A-Za-z_][\w.]*")
-_SAMPLES = 8
+_MOST_TRACED = 8
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,10 @@ def _tried(
     """Enough batches for `examples`, once the model has run on the first."""
 
     def attempt(call: Call) -> Call:
-        call = call.kept(_SAMPLES)
+        time_first = any(getattr(m, "batch_first", True) is False for m in model.modules())
+        # A shape that was typed stays as it is, and so does a first axis that may be time.
+        if input_fn is None and not (time_first and call.input.ndim <= 3):
+            call = call.kept(_MOST_TRACED)
         # This runs on the model itself, so that lazy modules get their weights.
         with torch.no_grad(), Hooks() as hooks:
             for module in model.modules():
