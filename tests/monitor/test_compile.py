@@ -16,6 +16,7 @@ from torch._dynamo.utils import counters
 import layerscope
 from layerscope import LayerscopeWarning, probes
 from layerscope.callbacks import lightning as callbacks
+from layerscope.hooks.compiled import can_run_eagerly
 from tests.support.loops import (
     FRONTS,
     QUIET,
@@ -29,7 +30,8 @@ from tests.support.memory_sink import MemorySink
 from tests.support.oracle import assert_gradients, sampled
 
 VISIBLE = ("wrapper", "in place", "submodule", "submodule in place")
-HIDDEN = ("step function", "hidden wrapper")
+needs_torch_2_6 = pytest.mark.skipif(not can_run_eagerly(), reason="needs torch 2.6")
+HIDDEN = [pytest.param(form, marks=needs_torch_2_6) for form in ("step function", "hidden wrapper")]
 SAID = {"step function": "no training call of body.0", "hidden wrapper": "not measured: body.0"}
 
 
@@ -112,7 +114,8 @@ def run(front, form, make_probes, model=Net, backend=None, **options):
 @pytest.fixture(autouse=True)
 def _no_limit_is_reached():
     """Dynamo would otherwise give up quietly on a frame that it has compiled too often."""
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+    flag = "fail_on_recompile_limit_hit"
+    with torch._dynamo.config.patch({flag: True} if hasattr(torch._dynamo.config, flag) else {}):
         yield
     torch._dynamo.reset()
 
@@ -183,6 +186,7 @@ def test_hooks_between_two_graphs_leave_the_graphs_as_they_are(form):
 
 @pytest.mark.parametrize("form", VISIBLE)
 @pytest.mark.parametrize("front", FRONTS)
+@needs_torch_2_6
 def test_asking_for_activations_runs_only_sampled_steps_eagerly(front, form):
     def asked(p):
         return [p.ActivationStats(every_n_steps=4), p.ModelGraph()]
@@ -204,6 +208,13 @@ def test_asking_for_activations_of_hidden_compiled_code_warns_once(form):
         _, backend, breaks = run("watch", form, lambda p: [p.ActivationStats(every_n_steps=1)])
     assert sum(warning.category is LayerscopeWarning for warning in caught) == 1
     assert (backend.graphs, breaks) == (1, 0)
+
+
+@pytest.mark.parametrize("front", ["watch", "lightning"])
+def test_defaults_without_module_hooks_cost_a_compiled_step_function_nothing(front):
+    hooking = ["activations", "diagnostics", "erf", "graph"]
+    _, backend, breaks = run(front, "step function", lambda p: p.defaults(1, hooking))
+    assert (backend.graphs, backend.runs, breaks) == (1, 12, 0)
 
 
 def test_a_part_that_was_compiled_earlier_is_noticed():
@@ -228,6 +239,7 @@ def test_leaving_out_the_compiled_part_keeps_it_compiled():
 
 
 @pytest.mark.parametrize("in_place", [False, True])
+@needs_torch_2_6
 def test_validation_and_other_code_stay_compiled_in_a_sampled_step(in_place):
     backend, other = Backend(), Backend()
     model, inputs = Net(), images()[0][0]
@@ -250,6 +262,7 @@ def test_validation_and_other_code_stay_compiled_in_a_sampled_step(in_place):
     assert vars(model) == before
 
 
+@needs_torch_2_6
 def test_a_forward_that_is_compiled_in_its_class():
     backend = Backend()
 
@@ -277,7 +290,7 @@ class Lit(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-@pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.parametrize("asked", [False, pytest.param(True, marks=needs_torch_2_6)])
 def test_a_compiled_lightning_module(asked):
     def fit(chosen):
         torch._dynamo.reset()
@@ -309,7 +322,7 @@ class Tracking(Net):
         return self.head(layerscope.track("pooled", self.body(x).mean((2, 3))))
 
 
-@pytest.mark.parametrize("form", ["wrapper", "step function"])
+@pytest.mark.parametrize("form", ["wrapper", HIDDEN[0]])
 def test_track_in_compiled_code_is_harmless_and_says_so(form):
     plain, _, _ = run("watch", form, None, model=Tracking)
     with warnings.catch_warnings(record=True) as caught:
@@ -326,6 +339,7 @@ def test_track_in_compiled_code_is_harmless_and_says_so(form):
 
 
 @pytest.mark.parametrize("form", ["wrapper", "in place"])
+@needs_torch_2_6
 def test_track_sees_the_steps_that_activation_stats_runs_eagerly(form):
     def asked(p):
         return [p.ActivationStats(every_n_steps=6, include="head")]
@@ -358,6 +372,7 @@ def test_an_old_torch_says_what_activation_stats_needs(monkeypatch):
     assert "run eagerly" not in watched.sink.notes()
 
 
+@needs_torch_2_6
 def test_compiled_validation_is_not_compiled_again_in_each_sampled_step():
     def validate(model, _):
         with torch.no_grad():
@@ -392,6 +407,7 @@ assert f(torch.ones(1)).item() == 2
 NOTHING_COMPILED = """
 import sys, warnings, torch
 warnings.simplefilter("error")
+warnings.filterwarnings("ignore", module="matplotlib|pyparsing")
 import layerscope
 from torch import nn
 model = nn.Sequential(nn.Conv2d(1, 2, 3), layerscope.track("relu", nn.ReLU()))
@@ -414,7 +430,7 @@ def test_a_default_run_neither_warns_nor_loads_the_compiler():
     subprocess.run([sys.executable, "-c", NOTHING_COMPILED], check=True)
 
 
-def test_inductor_gives_the_same_bits():
+def test_inductor_gives_the_same_bits_and_activations_on_request():
     def small():
         return nn.Sequential(nn.Flatten(), nn.Linear(36, 3), nn.Tanh())
 
@@ -428,3 +444,15 @@ def test_inductor_gives_the_same_bits():
     assert_same_bits(plain, watched)
     assert (counters["stats"]["unique_graphs"], breaks) == (1, 0)
     assert len(watched.sink.steps("gradient_norm/total")) == 7
+
+    if can_run_eagerly():
+
+        def asked(p):
+            return [p.ActivationStats(every_n_steps=4)]
+
+        eager = train("watch", Recipe(model=small, data=images), asked).sink
+        watched, _, breaks = run("watch", "wrapper", asked, **options)
+        assert (counters["stats"]["unique_graphs"], breaks) == (1, 0)
+        for tag in "activation_std/2", "activation_gradient_std/1":
+            assert watched.sink.steps(tag) == [0, 3, 7, 11]
+            assert watched.sink.scalars(tag) == pytest.approx(eager.scalars(tag), rel=1e-4)

@@ -247,6 +247,25 @@ def test_attention_is_a_leaf_and_validation_stays_fused():
     assert sink.notes() == ""
 
 
+def test_a_frozen_encoder_layer_stays_fused_and_is_reported():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).requires_grad_(False).eval()
+    model, x = nn.Sequential(layer, nn.Linear(8, 1)), torch.randn(2, 5, 8)
+    plain = model(x)
+    with pytest.warns(LayerscopeWarning, match="0.self_attn.*fused"), one_step(model) as sink:
+        (output := model(x)).sum().backward()
+    assert torch.equal(output, plain)
+    assert_step(sink, 0, Seen({"1": [plain]}, {"1": [np.ones(10)]}))
+
+
+def test_two_backward_passes_through_one_call_count_as_two_gradients():
+    model = nn.Sequential(nn.Linear(6, 1))
+    with one_step(model) as sink:
+        output = model(torch.randn(4, 6))
+        output.sum().backward(retain_graph=True)
+        (2 * output).sum().backward()
+    assert_step(sink, 0, Seen({"0": [output]}, {"0": [np.ones(4), np.full(4, 2.0)]}))
+
+
 def validate(model, how):
     """On inputs that would show in any statistic."""
     model.train("eval" not in how)

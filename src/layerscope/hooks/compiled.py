@@ -72,6 +72,12 @@ def can_run_eagerly() -> bool:
     return hasattr(torch.compiler, "set_stance")
 
 
+def uncompile(module: nn.Module) -> None:
+    """Where `eagerly` can do nothing, put the plain functions back. The caller undoes it."""
+    for attribute in () if can_run_eagerly() else compiled_methods(module):
+        vars(module)[attribute] = getattr(module, attribute)._torchdynamo_orig_callable
+
+
 def while_tracing(function: Callable[[], None]) -> Callable[[], None]:
     """Have the compiler run `function` once, as it traces, and leave nothing of it in the graph.
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from layerscope.hooks.compiled import eagerly
+from layerscope.hooks.compiled import eagerly, uncompile
 from layerscope.hooks.handles import muted
 
 
@@ -72,6 +72,7 @@ def _borrowed(module: nn.Module) -> Iterator[None]:
     generators = [(g, g.get_state()) for g in state.values() if isinstance(g, torch.Generator)]
     try:
         module.training = False
+        uncompile(module)
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.max_norm = None  # a lookup would rescale the weight in place
         for name, buffer in buffers.items():
