@@ -33,3 +33,15 @@ def test_small_tensors_share_their_calls(path, monkeypatch):
     monkeypatch.setattr(host.KERNELS, "run", lambda *args: calls.append(args[0]) or run(*args))
     summarize_many({index: torch.randn(32) for index in range(600)})
     assert calls == ["measure", "count"]
+
+
+@pytest.mark.parametrize("bins", [1, 7, 64, 65])
+@pytest.mark.parametrize("size", [2**16, 2**16 + 511, 2**20 + 2**16 + 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_long_tensors_are_counted_in_pairs_to_the_same_result(path, dtype, size, bins):
+    levels = torch.randint(bins, (size,))
+    values = levels.to(dtype) + 0.5
+    values[0], values[-1], levels[0], levels[-1] = 0, bins, 0, bins - 1
+    found = summarize_many({"clean": values, "nan": torch.cat([values, values[:1] / 0])}, bins)
+    expected = torch.bincount(levels, minlength=bins).tolist()
+    assert found["clean"].counts.tolist() == found["nan"].counts.tolist() == expected

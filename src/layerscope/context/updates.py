@@ -22,6 +22,9 @@ LARGEST_SAMPLE = 16_384
 """A tensor up to this size is compared whole, and a larger one on this many fixed positions."""
 _SMALLEST_SAMPLE = 256
 _ALL_SAMPLES = 2**22  # with thousands of large tensors, each one's sample shrinks to fit this
+_LONGEST_RUN = 16  # neighbouring values in a sample: one cache line of float32
+_VALUES_A_PLACE = 1024
+_FEWEST_PLACES = 1024
 _BLOCK = 2**18  # values compared at a time
 
 
@@ -131,8 +134,10 @@ class Updates(Reader):
             if before.device.type != "cuda":  # not every other device has float64
                 before, after = before.cpu(), after.cpu()
             wide = torch.complex128 if before.is_complex() else torch.float64
-            before = before.to(wide)
-            rows = torch.stack([after.to(wide) - before, before]).abs().square_()
+            rows = torch.stack([after, before]).to(wide)
+            change, weight = rows.unbind()
+            change.sub_(weight)
+            rows = (rows.abs() if rows.is_complex() else rows).square_()
             sizes = torch.tensor([lengths, lengths], device="cpu").to(
                 rows.device, non_blocking=True
             )
@@ -179,9 +184,17 @@ def _spread_sample(tensor: Tensor, size: int) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _positions(numel: int, size: int, device: torch.device) -> Tensor:
-    """One random position in each of `size` equal stretches: even strides would hit one column."""
-    bounds = np.arange(size + 1, dtype=np.int64) * numel // size
-    chosen = np.random.default_rng(0).integers(bounds[:-1], bounds[1:])
+    """A run at a random place in each of many equal stretches: even strides would hit one column.
+
+    Each place costs a cache miss, so a smaller tensor has fewer places and longer runs.
+    """
+    run = _LONGEST_RUN
+    while run > 1 and (numel > _VALUES_A_PLACE * size // run or size // run < _FEWEST_PLACES):
+        run //= 2
+    places = size // run
+    bounds = np.arange(places + 1, dtype=np.int64) * (numel // run) // places
+    starts = np.random.default_rng(0).integers(bounds[:-1], bounds[1:]) * run
+    chosen = (starts[:, None] + np.arange(run)).ravel()
     return torch.from_numpy(chosen).to(device, non_blocking=True)
 
 

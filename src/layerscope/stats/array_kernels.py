@@ -37,11 +37,11 @@ def measure(values: Array, offsets: Integers) -> Floats:
 
 
 @quietly
-def count(values: Array, offsets: Integers, grids: Floats, bins: int) -> Integers:
-    """Each piece's counts over its grid."""
+def count(values: Array, offsets: Integers, grids: Floats, bins: int, inside: bool) -> Integers:
+    """Each piece's counts over its grid. `inside` promises finite values within their grids."""
     starts, sizes = offsets[:-1], offsets[1:] - offsets[:-1]
     gain, origin, factor = grids.T
-    reach = (_ends(values, starts) * gain - origin) * factor
+    reach = np.zeros(1) if inside else (_ends(values, starts) * gain - origin) * factor
     if not np.isfinite(reach).all():
         values, sizes = _finite_only(values, starts)
     work = _gained(values, gain, sizes)

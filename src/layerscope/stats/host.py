@@ -1,7 +1,7 @@
 """Reducing pieces on the CPU, a block at a time."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -65,30 +65,63 @@ def plan(pieces: Sequence[Piece], bins: int, scale: str) -> list[Block]:
     return blocks + [Block(group, scale) for group in waiting.values()]
 
 
-def measure(blocks: Sequence[Block]) -> tuple[Layout, Floats]:
-    """A row for each piece."""
-    tables = _each(blocks, lambda block, values: KERNELS.run("measure", values, block.offsets))
-    return Layout.joined([block.layout for block in blocks]), np.concatenate(list(tables))
+def summarize(blocks: Sequence[Block], totals: Integers) -> tuple[Layout, Floats]:
+    """A row for each piece. Each key's counts over its own range are added to `totals`."""
+    keys, bins = totals.shape
+    layout = Layout.joined([block.layout for block in blocks])
+    is_whole = np.bincount(layout.owners, minlength=keys) == 1
+
+    def work(block: Block, values: NDArray[Any]) -> tuple[Floats, Integers | None]:
+        table = KERNELS.run("measure", values, block.offsets)
+        if not (bins and is_whole[block.layout.owners].all()):
+            return table, None
+        # No other block shares these ranges, so count while the values are in the cache.
+        grids = rows.grids(table[:, rows.LOW], table[:, rows.HIGH], bins)
+        inside = _is_finite(block, table)
+        return table, KERNELS.run("count", values, block.offsets, grids, bins, inside)
+
+    tables, left, finite = [], [], set()
+    for block, (table, counts) in zip(blocks, _each(blocks, work), strict=True):
+        tables.append(table)
+        if counts is not None:
+            totals[block.layout.owners] += counts * block.layout.weights[:, None]
+        elif bins:
+            left.append(block)
+            if _is_finite(block, table):
+                finite.add(block)
+    table = np.concatenate(tables)
+    if left:
+        low, high = np.full(keys, np.inf), np.full(keys, -np.inf)
+        np.minimum.at(low, layout.owners, table[:, rows.LOW])
+        np.maximum.at(high, layout.owners, table[:, rows.HIGH])
+        count(left, low, high, totals, finite)
+    return layout, table
 
 
-def ranges(layout: Layout, table: Floats, keys: int) -> tuple[Floats, Floats]:
-    """Each key's lowest and highest finite value."""
-    low, high = np.full(keys, np.inf), np.full(keys, -np.inf)
-    np.minimum.at(low, layout.owners, table[:, rows.LOW])
-    np.maximum.at(high, layout.owners, table[:, rows.HIGH])
-    return low, high
+def count(
+    blocks: Sequence[Block],
+    low: Floats,
+    high: Floats,
+    totals: Integers,
+    inside: Container[Block] = (),
+) -> None:
+    """Add to each key's `totals` its counts over its range.
 
-
-def count(blocks: Sequence[Block], low: Floats, high: Floats, totals: Integers) -> None:
-    """Add to each key's `totals` its counts over its range."""
+    `inside` has the blocks that are known to hold only finite values within those ranges.
+    """
     bins = totals.shape[1]
     grids = rows.grids(low, high, bins)
 
     def work(block: Block, values: NDArray[Any]) -> Integers:
-        return KERNELS.run("count", values, block.offsets, grids[block.layout.owners], bins)
+        own = grids[block.layout.owners]
+        return KERNELS.run("count", values, block.offsets, own, bins, block in inside)
 
     for block, counts in zip(blocks, _each(blocks, work), strict=True):
         block.layout.add_counts(totals, counts)
+
+
+def _is_finite(block: Block, table: Floats) -> bool:
+    return bool(table[:, rows.FINITE].sum() == block.numel)
 
 
 def _each(blocks: Sequence[Block], work: Callable[[Block, NDArray[Any]], T]) -> Iterator[T]:

@@ -40,6 +40,9 @@ Array = NDArray[Any]
 
 _RUN = 512  # values that go through one loop and then the next, while they are in the L1 cache
 _LANES = 8  # copies of the counters, so that a run of equal values does not wait on one address
+_PAIR_LANES = 4
+_MOST_PAIR_BINS = 64  # the counters for pairs must stay near the L1 cache
+_FEWEST_FOR_PAIRS = 1 << 16  # values, which pay for adding those counters up
 
 
 def _kernel(function: Callable[..., Any]) -> Any:
@@ -158,6 +161,32 @@ def _count(
             counts[piece, i] = total
 
 
+@_kernel
+def _count_in_pairs(
+    values: Array, origin: float, factor: float, counts: Integers, pairs: Array, slots: Array
+) -> None:
+    """For whole runs of values in the grid. One increment, the slow step, counts two of them."""
+    bins, half = counts.size, _RUN // 2
+    last, width = np.uint32(bins - 1), np.uint32(bins)
+    for start in range(0, values.size, _RUN):
+        run = values[start : start + _RUN]
+        for i in range(_RUN):
+            # Unsigned, so that a value that changes under us cannot lead outside `pairs`.
+            slots[i] = min(np.uint32(np.int32((np.float64(run[i]) - origin) * factor)), last)
+        for i in range(half):
+            slots[i] = (slots[i] * width + slots[half + i]) * _PAIR_LANES + (i % _PAIR_LANES)
+        for i in range(half // 8):
+            for j in range(8):
+                pairs[slots[np.uint64(i * 8 + j)]] += np.uint32(1)
+    for first in range(bins):
+        for second in range(bins):
+            total = 0
+            for lane in range(_PAIR_LANES):
+                total += pairs[np.uint64((first * bins + second) * _PAIR_LANES + lane)]
+            counts[first] += total
+            counts[second] += total
+
+
 def measure(values: Array, offsets: Integers) -> Floats:
     """A row of tallies and moments for each piece."""
     bits = values.view(np.int32 if values.itemsize == 4 else np.int64)
@@ -167,9 +196,17 @@ def measure(values: Array, offsets: Integers) -> Floats:
     return table
 
 
-def count(values: Array, offsets: Integers, grids: Floats, bins: int) -> Integers:
-    """Each piece's counts over its grid."""
+def count(values: Array, offsets: Integers, grids: Floats, bins: int, inside: bool) -> Integers:
+    """Each piece's counts over its grid. `inside` promises finite values within their grids."""
     counts = np.empty((offsets.size - 1, bins), np.int64)
     lanes, slots = np.zeros((bins + 1) * _LANES, np.uint32), np.empty(_RUN, np.uint32)
-    _count(values, offsets, np.ascontiguousarray(grids), counts, lanes, slots)
+    gain, origin, factor = grids[0].tolist()
+    paired = 0
+    if inside and len(counts) == 1 and gain == 1 and bins <= _MOST_PAIR_BINS:
+        paired = values.size // _RUN * _RUN if values.size >= _FEWEST_FOR_PAIRS else 0
+    rest = np.maximum(offsets, paired)
+    _count(values, rest, np.ascontiguousarray(grids), counts, lanes, slots)
+    if paired:
+        pairs = np.zeros(bins * bins * _PAIR_LANES, np.uint32)
+        _count_in_pairs(values[:paired], origin, factor, counts[0], pairs, slots)
     return counts

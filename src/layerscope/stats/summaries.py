@@ -62,12 +62,8 @@ def start_summaries(mapping: Mapping[K, Values], bins: int, scale: str = "linear
     counts = _zero_counts(mapping, bins, scale)
     work = partial(device.summarize, bins=bins, scale=scale)
     on_devices, left = ACCELERATORS.start(mapping, work)
-    on_host = []
-    if blocks := host.plan(left, bins, scale):
-        layout, table = host.measure(blocks)
-        on_host.append((layout, table))
-        if bins:
-            host.count(blocks, *host.ranges(layout, table, len(mapping)), counts)
+    blocks = host.plan(left, bins, scale)
+    on_host = [host.summarize(blocks, counts)] if blocks else []
     return Pending(list(mapping), counts, on_host, on_devices)
 
 
