@@ -42,7 +42,7 @@ class Summary:
     @property
     def finite(self) -> int:
         """How many values are finite."""
-        return self.numel - self.non_finite
+        return self.numel - self.nan - self.posinf - self.neginf
 
     @property
     def rms(self) -> float:

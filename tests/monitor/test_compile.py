@@ -139,7 +139,7 @@ def test_defaults_change_nothing_and_say_what_is_missing(front, form, truths):
     sink = watched.sink
     assert_gradients(sink, sampled(front, truths, 2))
     assert not any(tag.startswith("activation") for tag in sink.tags())
-    assert SAID.get(form, "The model is compiled") in sink.notes()
+    assert SAID.get(form, "the model is compiled") in sink.notes()
     assert "failed" not in sink.notes()
     if (form, front) != ("step function", "watch"):
         assert {"erf/initial", "erf/trained", "model/summary"} <= sink.tags()

@@ -57,20 +57,21 @@ class Batch:
             self._jobs[job] = [pieces[name] for name in names]
 
         def later() -> dict[str, Summary]:
-            results, served_by = self._results, self._served_by
-            found = ((label, results.get(served_by.get(job, job))) for label, job in wanted.items())
+            jobs: Iterable[_Job] = wanted.values()
+            if served_by := self._served_by:
+                jobs = [served_by.get(job, job) for job in jobs]
+            found = zip(wanted, map(self._results.get, jobs), strict=True)
             return {label: summary for label, summary in found if summary and summary.numel}
 
         return later
 
     def run(self) -> None:
         jobs, self._jobs = self._jobs, {}
-        histograms = {job[:-1]: job for job in jobs if job.bins}
-        self._served_by = {
-            job: histograms[job[:-1]] for job in jobs if not job.bins and job[:-1] in histograms
-        }
-        for job in self._served_by:
-            del jobs[job]
+        if plain := [job for job in jobs if not job.bins]:
+            histograms = {job[:-1]: job for job in jobs if job.bins}
+            self._served_by = {job: histograms[job[:-1]] for job in plain if job[:-1] in histograms}
+            for job in self._served_by:
+                del jobs[job]
         if self._target.sharded:
             with torch.no_grad():
                 self._run_sharded(jobs)

@@ -62,6 +62,7 @@ class Step:
         self._readers: dict[type[Reader], Reader] = {}
         self._failed: set[type[Reader]] = set()
         self._parameters: dict[str, Tensor] | None = None
+        self._list_is_fresh = False
         self._weights_read = False
         self._updated: set[Optimizer] = set()
         # Shards are merged after each backward pass, whether or not this rank's probes ask.
@@ -123,6 +124,7 @@ class Step:
         if optimizers and len(self._updated) == len(optimizers):
             return  # a later evaluation of LBFGS's closure
         self._note_scale()
+        self._list_is_fresh = self._weights_read
         self._moment(lambda reader, batch: reader.after_backward(batch), weights=not optimizers)
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -166,8 +168,9 @@ class Step:
             self.loss_scale = loss_scale(self.target.scaler)
 
     def _moment(self, tell: Callable[[Reader, Batch], None], *, weights: bool) -> None:
-        if self.target.sharded or not self._weights_read:
+        if self.target.sharded or not self._list_is_fresh:
             self._parameters = None  # FSDP swaps parameters, and lazy modules make theirs
+            self._list_is_fresh = True
         batch = Batch(self.target, self._peers() if self.target.sharded else Alone())
         if weights and not self._weights_read:
             self._weights_read = True

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,8 +28,7 @@ _FEWEST_PLACES = 1024
 _BLOCK = 2**18  # values compared at a time
 
 
-@dataclass(frozen=True, slots=True)
-class Update:
+class Update(NamedTuple):
     """The L2 norms of a step's change to a weight and of the weight before it."""
 
     change: float
@@ -119,7 +118,8 @@ class Updates(Reader):
                     if name in part and (parameters[name].requires_grad or part[name][0])
                 ]
                 if found:
-                    change, weight, numel, sampled = map(sum, zip(*found, strict=True))
+                    total = found[0] if len(found) == 1 else map(sum, zip(*found, strict=True))
+                    change, weight, numel, sampled = total
                     reading[label] = Update(change**0.5, weight**0.5, numel, bool(sampled))
 
     def release(self) -> None:
@@ -166,10 +166,7 @@ def _blocks(tensors: dict[str, Tensor], limit: int) -> list[list[str]]:
 @torch.no_grad()
 def _sample(tensors: list[Tensor], limit: int) -> Tensor:
     return torch.cat(
-        [
-            tensor.reshape(-1) if tensor.numel() <= limit else _spread_sample(tensor, limit)
-            for tensor in tensors
-        ]
+        [t.flatten() if t.numel() <= limit else _spread_sample(t, limit) for t in tensors]
     )
 
 

@@ -19,21 +19,19 @@ def after_backward(hooks: Hooks, parameters: Iterable[Tensor], call: Callable[[]
     if not _engine_is_known():
         return  # gradients are then read when the optimizer steps
     watcher = _Watcher(call)
-    for parameter in parameters:
-        if parameter.is_floating_point() or parameter.is_complex():
-            _on_accumulation(hooks, parameter, watcher.notice)
+    with torch._C.DisableTorchFunctionSubclass():  # so that lazy parameters are served too
+        for parameter in parameters:
+            if parameter.is_leaf and not parameter.is_inference():
+                _on_accumulation(hooks, parameter, watcher.notice)
 
 
 def _on_accumulation(hooks: Hooks, parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
-    # The base class's method serves lazy parameters too. A frozen parameter refuses a hook, yet
-    # a GAN unfreezes half of its parameters in the middle of the step.
-    with torch._C.DisableTorchFunctionSubclass():
-        if not parameter.is_leaf or parameter.is_inference():
-            return
-        trainable = parameter.requires_grad
-        parameter.requires_grad_(True)
+    if parameter.requires_grad:
         hooks.keep(Tensor.register_post_accumulate_grad_hook(parameter, hook).remove)
-        parameter.requires_grad_(trainable)
+    elif parameter.is_floating_point() or parameter.is_complex():
+        # A frozen parameter refuses a hook, yet a GAN unfreezes half of its own in mid-step.
+        _on_accumulation(hooks, parameter.requires_grad_(True), hook)
+        parameter.requires_grad_(False)
 
 
 def _engine_is_known() -> bool:
@@ -52,10 +50,10 @@ class _Watcher:
         self._queue = torch.autograd.Variable._execution_engine.queue_callback
 
     def notice(self, *_: Any) -> None:
-        if torch.compiler.is_compiling() or is_muted():
+        if torch.compiler.is_compiling():
             return
         current = torch._C._current_graph_task_id()
-        if current != -1 and current not in self._passes:
+        if current not in self._passes and current != -1 and not is_muted():
             self._passes.add(current)
             # Queued twice over, it runs after the callbacks that DDP and FSDP queue later.
             self._queue(partial(self._queue, self._ended))

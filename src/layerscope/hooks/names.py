@@ -1,7 +1,5 @@
 """A model's modules and tensors under the names that its author gave them."""
 
-from collections.abc import Iterator
-
 from torch import Tensor, nn
 
 # The attribute under which torch.compile, FSDP and the checkpoint wrapper keep the user's module.
@@ -12,6 +10,8 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The module inside a wrapper, or None if `module` is not one."""
     children = module._modules
+    if not children:
+        return None
     if isinstance(module, _PARALLEL):
         return module.module
     if "_forward_module" in children:  # Lightning Fabric
@@ -46,21 +46,24 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     """Each parameter once, so tied weights stand under their first name."""
-    return dict(_named_tensors(model, "_parameters"))
+    return _named_tensors(model, "_parameters")
 
 
 def named_buffers(model: nn.Module) -> dict[str, Tensor]:
-    return dict(_named_tensors(model, "_buffers"))
+    return _named_tensors(model, "_buffers")
 
 
 def join(parent: str, child: str) -> str:
     return f"{parent}.{child}" if parent else child
 
 
-def _named_tensors(model: nn.Module, store: str) -> Iterator[tuple[str, Tensor]]:
+def _named_tensors(model: nn.Module, store: str) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
     seen: set[int] = set()
     for name, module in named_modules(model).items():
+        head = f"{name}." if name else ""
         for key, tensor in getattr(module, store).items():
             if tensor is not None and id(tensor) not in seen:
                 seen.add(id(tensor))
-                yield join(name, key), tensor
+                found[head + key] = tensor
+    return found

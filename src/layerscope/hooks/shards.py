@@ -1,16 +1,14 @@
 """Which part of a tensor this rank counts, so that the ranks together count each value once."""
 
 import sys
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """This rank's share of a tensor.
 
     Attributes:
@@ -64,6 +62,8 @@ class Layout:
 
 def obstacle(parameter: Tensor, *, gradient: bool) -> str | None:
     """Why a parameter, or its gradient, cannot be read, if that is so."""
+    if not vars(parameter):  # these libraries leave their marks there
+        return None
     if _is_partitioned(parameter):
         return "DeepSpeed ZeRO-3 keeps weights and gradients in partitions of its own"
     if gradient and hasattr(parameter, "_hp_mapping"):

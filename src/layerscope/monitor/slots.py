@@ -37,7 +37,7 @@ class Slot:
                 if probe.strict and not probe.is_default:
                     raise
                 self.release(target)
-                probe.tell(target, f"nothing is recorded. {reason}")
+                probe.tell(target, f"nothing is recorded: {reason}")
         return False
 
     def release(self, target: Target) -> None:

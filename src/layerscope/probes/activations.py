@@ -63,7 +63,7 @@ class ActivationStats(TensorProbe):
         if "" in compiled or compiled.intersection(self._names):
             if self.is_default:
                 raise DoesNotFit(
-                    "The model is compiled, in whole or in part, and its sampled steps would have "
+                    "the model is compiled, in whole or in part, and its sampled steps would have "
                     "to run eagerly, which may change their rounding. To accept that, add "
                     "ActivationStats() yourself."
                 )

@@ -75,7 +75,7 @@ def assess(
     if not findings:
         remarks.append(
             status
-            or "Diagnostics saw no step of this run. Add it to the probes to have a run checked."
+            or "Diagnostics saw no training step here. It checks a run when it is among the probes."
         )
     return Health(state, headline, remarks, list(findings[:_MOST_FINDINGS]), list(notes))
 

@@ -22,11 +22,11 @@ class Piece(NamedTuple):
 
 def pieces_of(owner: int, key: object, values: object) -> list[Piece]:
     """The values under one key, without copying or densifying them."""
-    if isinstance(values, list | tuple):
-        return [piece for item in values for piece in pieces_of(owner, key, item)]
     if not isinstance(values, Tensor):
+        if isinstance(values, list | tuple):
+            return [piece for item in values for piece in pieces_of(owner, key, item)]
         raise TypeError(f"{key!r} must be a tensor or a list of them, got {type(values).__name__}")
-    if hasattr(values, "device_mesh"):
+    if type(values) is not Tensor and hasattr(values, "device_mesh"):
         raise TypeError(
             f"{key!r} is a DTensor, and this rank holds only part of it. Pass its full_tensor(), "
             "or its to_local() for a summary of this rank's shard."
@@ -38,7 +38,9 @@ def pieces_of(owner: int, key: object, values: object) -> list[Piece]:
         with torch.inference_mode(values.is_inference()):
             return _unpacked(owner, key, values.detach())
     numel = values.numel()
-    return [Piece(owner, values.detach(), numel)] if numel else []
+    return (
+        [Piece(owner, values.detach() if values.requires_grad else values, numel)] if numel else []
+    )
 
 
 def _unpacked(owner: int, key: object, tensor: Tensor) -> list[Piece]:

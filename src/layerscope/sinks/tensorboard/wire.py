@@ -11,15 +11,19 @@ import time
 from collections.abc import Callable
 from functools import cache, lru_cache
 
+import numpy as np
+
 from layerscope.summary import Summary
 
 # A field's first byte is its number times 8, plus 0 (integer), 1 (double), 2 (bytes) or 5 (float).
 _SUMMARY_VALUE = _VALUE_TAG = b"\x0a"
 _VALUE_FLOAT = b"\x15"
 _VALUE_HISTOGRAM = _EVENT_SUMMARY = b"\x2a"
-_HISTOGRAM_MOMENTS = struct.Struct("<" + "Bd" * 5)
+_HISTOGRAM_MOMENTS = struct.Struct("<" + "B8s" * 2 + "Bd" * 3)
 _HISTOGRAM_LIMITS, _HISTOGRAM_COUNTS = b"\x32", b"\x3a"
 _EVENT_TIME, _EVENT_STEP = b"\x09", b"\x10"
+_DOUBLE = np.dtype("<f8")
+_MOST_TAGS = 2**14
 
 
 @lru_cache(maxsize=4096)
@@ -33,9 +37,13 @@ def _field(key: bytes, payload: bytes) -> bytes:
     return key + _varint(len(payload)) + payload
 
 
-def _value(tag: str, content: bytes) -> bytes:
-    name = _field(_VALUE_TAG, tag.encode(errors="backslashreplace"))
-    return _field(_SUMMARY_VALUE, name + content)
+@lru_cache(maxsize=_MOST_TAGS)
+def _opening(tag: str, key: bytes, size: int) -> bytes:
+    """A value's bytes up to its content, which are the same at every step."""
+    head = _field(_VALUE_TAG, tag.encode(errors="backslashreplace")) + key
+    if key == _VALUE_HISTOGRAM:
+        head += _varint(size)
+    return _SUMMARY_VALUE + _varint(len(head) + size) + head
 
 
 def scalar(tag: str, value: float) -> bytes:
@@ -44,7 +52,7 @@ def scalar(tag: str, value: float) -> bytes:
         number = struct.pack("<f", value)
     except OverflowError:
         number = struct.pack("<f", math.copysign(math.inf, value))
-    return _value(tag, _VALUE_FLOAT + number)
+    return _opening(tag, _VALUE_FLOAT, 4) + number
 
 
 def histogram(tag: str, summary: Summary) -> bytes:
@@ -58,12 +66,16 @@ def histogram(tag: str, summary: Summary) -> bytes:
         counts, edges = counts[filled[0] : filled[-1] + 1], edges[filled[0] : filled[-1] + 2]
     finite = summary.finite
     total, squares = summary.mean * finite, summary.norm * summary.norm
-    content = (
-        _HISTOGRAM_MOMENTS.pack(9, edges[0], 17, edges[-1], 25, finite, 33, total, 41, squares)
-        + _field(_HISTOGRAM_LIMITS, edges[1:].astype("<f8", copy=False).tobytes())
-        + _field(_HISTOGRAM_COUNTS, counts.astype("<f8").tobytes())
+    limits = edges.astype(_DOUBLE, copy=False).tobytes()
+    length = _varint(len(limits) - 8)
+    moments = _HISTOGRAM_MOMENTS.pack(
+        9, limits[:8], 17, limits[-8:], 25, finite, 33, total, 41, squares
     )
-    return _value(tag, _field(_VALUE_HISTOGRAM, content))
+    buckets = counts.astype(_DOUBLE).tobytes()
+    content = b"".join(
+        (moments, _HISTOGRAM_LIMITS, length, limits[8:], _HISTOGRAM_COUNTS, length, buckets)
+    )
+    return _opening(tag, _VALUE_HISTOGRAM, len(content)) + content
 
 
 def event(step: int, summaries: bytes) -> bytes:
