@@ -52,7 +52,8 @@ def main():
         from_wheel.train("pytorch_lightning")
 
         from_git = Environment(scratch / "git")
-        from_git.install(f"layerscope[lightning] @ git+{ROOT.as_uri()}")
+        address = ROOT.as_uri().replace("file://", "file://localhost")  # older pips want a host
+        from_git.install(f"layerscope[lightning] @ git+{address}")
         from_git.train("lightning.pytorch")
     print("The wheel and the repository install and train.")
 

@@ -30,8 +30,9 @@ def image(tag: str, pixels: NDArray[np.uint8], caption: str = "") -> bytes:
     )
     if not caption:
         return _summary(tag, image=content)
-    description = paragraph(caption)
-    return _summary(tag, image=content, metadata=SummaryMetadata(summary_description=description))
+    plugin = SummaryMetadata.PluginData(plugin_name="images")
+    metadata = SummaryMetadata(plugin_data=plugin, summary_description=paragraph(caption))
+    return _summary(tag, image=content, metadata=metadata)
 
 
 def audio(record: Audio) -> bytes:
