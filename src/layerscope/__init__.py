@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from layerscope import probes, records, sinks
     from layerscope.context.tracking import track, untrack
-    from layerscope.errors import LayerscopeWarning
+    from layerscope.errors import FindingError, LayerscopeWarning
     from layerscope.graph import trace_graph
     from layerscope.hooks.receptive_field import effective_receptive_field
     from layerscope.monitor import Monitor, monitor_of, watch
@@ -23,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Finding",
+    "FindingError",
     "LayerscopeWarning",
     "Monitor",
     "Summary",
@@ -42,6 +43,7 @@ __all__ = [
 
 _HOMES = {
     "Finding": "records",
+    "FindingError": "errors",
     "LayerscopeWarning": "errors",
     "Monitor": "monitor",
     "Summary": "summary",

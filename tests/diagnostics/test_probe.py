@@ -162,3 +162,10 @@ def test_a_probe_starts_each_run_afresh_and_can_be_pickled_in_between():
     assert pickle.loads(pickle.dumps(probe)).findings == probe.findings != []
     train("watch", recipe(lambda: nn.Linear(6, 3)), lambda _: [probe])
     assert probe.findings == []
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_the_monitor_keeps_the_findings_once_the_probe_is_detached(front):
+    with pytest.warns(LayerscopeWarning, match="dead_units"):
+        outcome = train(front, recipe(dead_network), lambda p: [p.Diagnostics(every_n_steps=1)])
+    assert [finding.kind for finding in outcome.monitor.findings] == ["dead_units"]

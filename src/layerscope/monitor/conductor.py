@@ -18,7 +18,7 @@ from layerscope.monitor.schedule import BatchCount
 from layerscope.monitor.slots import Slot
 from layerscope.monitor.tally import Tally
 from layerscope.probes.base import Probe
-from layerscope.records import Frame, Position, Record
+from layerscope.records import Finding, Frame, Position, Record
 from layerscope.sinks.base import Resumable, Sink
 
 _ADVANCE_SECONDS = 1.0
@@ -49,6 +49,7 @@ class Conductor:
         self.between_epochs = False
         self.tally = Tally()
         self.metrics: dict[str, float] = {}
+        self.findings: list[Finding] = []
         self.journal = Journal(self.write, self.metrics)
         self.config: Mapping[str, Any] = {}
         self._next_step = 0
@@ -141,6 +142,7 @@ class Conductor:
         """Start a run. Without `resumed`, `position.step` is also the number of steps done."""
         self.finish(failed=True)
         self.running = True
+        self.findings = []
         _running.add(self)
         self.step = self._next_step = self._last_step = position.step
         self.epoch, self.between_epochs = position.epoch, False
@@ -292,6 +294,7 @@ class Conductor:
         routed: dict[Outlet, list[Record]] = {outlet: [] for outlet in common}
         for slot in observer.slots:
             records, slot.records = slot.records, []
+            self.findings += [record for record in records if type(record) is Finding]
             for outlet in dict.fromkeys([*common, *slot.outlets]):
                 routed.setdefault(outlet, []).extend(records)
         for outlet, records in routed.items() if self.rank == 0 else ():

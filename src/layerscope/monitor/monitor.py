@@ -75,8 +75,8 @@ class Monitor(Logbook):
 
     @property
     def findings(self) -> list[Finding]:
-        """What `Diagnostics` has found, over all attached models."""
-        return [finding for probe in self.probes for finding in getattr(probe, "findings", ())]
+        """What `Diagnostics` has found in the latest run, over all attached models."""
+        return list(self._conductor.findings)
 
     @property
     def tracked(self) -> Mapping[str, Kept]:
