@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from layerscope.hooks.contained import contained
 from layerscope.hooks.handles import is_muted
+from layerscope.hooks.sandbox import undisturbed
 from layerscope.hooks.structure import Path, map_tensors
 
 
 @contextmanager
 def differentiable(model: nn.Module) -> Iterator[None]:
-    """Like `contained`, with gradients on and the weights frozen.
+    """Like `undisturbed`, with gradients on and the weights frozen.
 
     With frozen weights less is kept for the backward pass, and a tensor requires a gradient only
     if it depends on the one that was marked with `marked`.
     """
-    with contained(model, grad=True), _without_reentrant_checkpoints(), ExitStack() as stack:
+    with undisturbed(model, grad=True), _without_reentrant_checkpoints(), ExitStack() as stack:
         for module in model.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight.is_inference():  # autograd refuses to keep it for the backward pass

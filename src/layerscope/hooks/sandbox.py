@@ -11,11 +11,12 @@ from torch import nn
 
 from layerscope.hooks.compiled import eagerly, uncompile
 from layerscope.hooks.handles import muted
+from layerscope.hooks.snapshot import Snapshot
 
 
 @contextmanager
 def undisturbed(model: nn.Module, *, grad: bool = False) -> Iterator[None]:
-    """Run `model` eagerly in eval mode, then put back its flags, buffers and every RNG.
+    """Run `model` eagerly in eval mode, then put back its state and every RNG.
 
     Gradients are enabled or not as `grad` says, also under `no_grad` or inference mode. Use
     `torch.autograd.grad` inside, since `backward` would write to `.grad`.
@@ -29,6 +30,7 @@ def undisturbed(model: nn.Module, *, grad: bool = False) -> Iterator[None]:
         for kind in {device.type for device in devices_of(model)}:
             if torch.amp.is_autocast_available(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.callback(Snapshot(model).restore)
         for module in model.modules():
             stack.enter_context(_borrowed(module))
         yield
@@ -66,28 +68,22 @@ def _borrowed(module: nn.Module) -> Iterator[None]:
             f"{type(module).__name__} has no weights yet, and running it would create them. "
             "Run the model on a batch first."
         )
-    state, training = dict(vars(module)), module.training
+    training = module.training
     buffers = dict(module._buffers.items())
-    lists = [(value, list(value)) for value in state.values() if type(value) is list]
-    generators = [(g, g.get_state()) for g in state.values() if isinstance(g, torch.Generator)]
     try:
         module.training = False
         uncompile(module)
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.max_norm = None  # a lookup would rescale the weight in place
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            vars(module)["forward"] = module.module  # its own would wait for the other ranks
         for name, buffer in buffers.items():
             if buffer is not None:
                 module._buffers[name] = buffer.detach().clone()
         yield
     finally:
-        vars(module).clear()
-        vars(module).update(state)
         module.training = training
         for name in set(module._buffers.keys()) - set(buffers):
             del module._buffers[name]
         for name, buffer in buffers.items():
             module._buffers[name] = buffer
-        for value, items in lists:
-            value[:] = items
-        for generator, generator_state in generators:
-            generator.set_state(generator_state)

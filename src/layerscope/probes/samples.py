@@ -16,12 +16,12 @@ from layerscope.errors import DoesNotFit
 from layerscope.hooks import sample_kinds
 from layerscope.hooks.batches import fixed_randomness
 from layerscope.hooks.calls import Call, first_that_runs
-from layerscope.hooks.contained import contained
 from layerscope.hooks.example import Example
 from layerscope.hooks.feature_maps import layers_named
 from layerscope.hooks.handles import Hooks
 from layerscope.hooks.names import join
 from layerscope.hooks.sample_kinds import Seen
+from layerscope.hooks.sandbox import undisturbed
 from layerscope.hooks.selection import some_names
 from layerscope.hooks.structure import dotted, tensors_in
 from layerscope.pictures import samples as drawing
@@ -156,7 +156,7 @@ class Samples(FixedExamplesProbe):
                     ran.add(layer)
 
         with ExitStack() as stack:
-            stack.enter_context(contained(target.model))
+            stack.enter_context(undisturbed(target.model))
             stack.enter_context(fixed_randomness(target.model))
             hooks = stack.enter_context(Hooks())
             for layer, module in layers_named(target.model, "layer", self._layers).items():
