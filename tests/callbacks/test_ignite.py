@@ -180,7 +180,7 @@ def test_output_transform_is_read_on_sampled_steps_only():
 def test_an_optimizer_that_never_steps_is_pointed_out():
     engine, model, _, sink = supervised()
     WeightStats().attach(engine, model, torch.optim.SGD(model.parameters()), logger=sink)
-    with pytest.warns(LayerscopeWarning, match="never stepped in 6 batches"):
+    with pytest.warns(LayerscopeWarning, match="never stepped"):
         engine.run(batches_of((6,)))
 
 

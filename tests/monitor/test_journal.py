@@ -82,7 +82,8 @@ def test_a_lost_device_does_not_hide_the_users_exception(loop, monkeypatch):
     monkeypatch.setattr(Remote, "is_lost", True)
     with pytest.warns(layerscope.LayerscopeWarning, match="device-side"), pytest.raises(KeyError):
         fail_after_logging(loop)
-    assert loop.sink.tags() == {"plain"}
+    assert loop.sink.tags() == {"plain", "layerscope/notes"}
+    assert "Training ended early" in loop.sink.notes()
 
 
 def test_the_results_have_the_value_that_was_still_waiting(loop):

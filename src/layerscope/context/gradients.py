@@ -13,7 +13,7 @@ from layerscope import stats
 from layerscope.context.batch import Batch, Later
 from layerscope.context.reader import Reader
 from layerscope.context.view import View
-from layerscope.hooks.optimizers import held_by, remaining_scale
+from layerscope.hooks.optimizers import held_by, is_unscaled, remaining_scale
 from layerscope.summary import Summary
 
 if TYPE_CHECKING:
@@ -37,16 +37,20 @@ class Gradients(Reader):
     """Reads after each backward pass, and keeps the last reading before the optimizer steps.
 
     A plain loop gives no sign that a pass is the last of its window, and once the optimizer is
-    called the gradients are already clipped.
+    called the gradients are already clipped. Under Lightning they are read once, before that.
+
+    Attributes:
+        were_edited: Whether gradients are known to have been changed in place after the reading.
     """
 
     name = "gradients"
 
     def __init__(self, step: "Step") -> None:
         super().__init__(step)
+        self.were_edited = False
         self._readings: dict[Request, dict[str, Summary]] = {}
         self._latest: dict[tuple[Request, Owner], _Read] = {}
-        self._seen: dict[str, weakref.ref[Tensor]] = {}
+        self._seen: dict[str, tuple[weakref.ref[Tensor], int]] = {}
         self._dropped: set[str] = set()
         self._final: set[Owner] = set()
         step.watch_backward()
@@ -55,26 +59,30 @@ class Gradients(Reader):
         return self._readings.setdefault((view, after_clipping), {})
 
     def after_backward(self, batch: Batch) -> None:
-        # Requests for clipped gradients are served here too, in case the step is skipped.
-        for owner, parameters in self._owned().items():
-            if owner not in self._final:
-                may_not_step = owner is None or self.step.target.scaler is not None
-                requests = [r for r in self._readings if may_not_step or not r[1]]
-                self._read(batch, owner, requests, scale=None)
-                for name, parameter in parameters.items():
-                    if parameter.grad is not None:
-                        self._seen[name] = weakref.ref(parameter.grad)
+        for owner in self._owned():
+            is_announced = owner is not None and self.step.target.announces_clipping
+            if owner not in self._final and not is_announced:
+                self._read_unclipped(batch, owner, scale=None)
+
+    def before_clipping(self, optimizer: Optimizer, batch: Batch) -> None:
+        is_plain = is_unscaled(self.step.target.scaler, optimizer)
+        self._read_unclipped(batch, optimizer, 1.0 if is_plain else None)
 
     def before_update(self, optimizer: Optimizer, batch: Batch) -> None:
         self._final.add(optimizer)
         parameters = self._owned().get(optimizer, {})
-        replaced = False
+        replaced = edited = False
         if not self.step.target.sharded:
             for name, parameter in parameters.items():
                 if parameter.grad is None:
                     self._dropped.add(name)
-                elif name not in self._seen or self._seen[name]() is not parameter.grad:
+                elif name not in self._seen or self._seen[name][0]() is not parameter.grad:
                     replaced = True
+                else:
+                    edited |= self._seen[name][1] != parameter.grad._version
+        target = self.step.target
+        is_explained = replaced or target.announces_clipping or self.step.loss_scale is not None
+        self.were_edited |= edited and not is_explained
         requests = [
             request
             for request in self._readings
@@ -120,6 +128,14 @@ class Gradients(Reader):
                 if label in found and label not in self._dropped:
                     mine = found[label]
                     reading[label] = stats.merge_summaries(mine, view.bins) if split else mine[0]
+
+    def _read_unclipped(self, batch: Batch, owner: Owner, scale: float | None) -> None:
+        # Requests for clipped gradients are served here too, in case the step is skipped.
+        may_not_step = owner is None or self.step.target.scaler is not None
+        self._read(batch, owner, [r for r in self._readings if may_not_step or not r[1]], scale)
+        for name, parameter in self._owned().get(owner, {}).items():
+            if (gradient := parameter.grad) is not None:
+                self._seen[name] = weakref.ref(gradient), gradient._version
 
     def _read(
         self, batch: Batch, owner: Owner, requests: list[Request], scale: float | None

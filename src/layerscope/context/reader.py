@@ -30,6 +30,9 @@ class Reader:
     def after_backward(self, batch: Batch) -> None:
         """A backward pass has ended that may be the last before an update."""
 
+    def before_clipping(self, optimizer: Optimizer, batch: Batch) -> None:
+        """Where `target.announces_clipping`: the user's own edits of the gradients are done."""
+
     def before_first_update(self, batch: Batch) -> None:
         """The weights are still those that the step's forward pass used. Called exactly once."""
 

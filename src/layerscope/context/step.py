@@ -127,6 +127,11 @@ class Step:
         self._list_is_fresh = self._weights_read
         self._moment(lambda reader, batch: reader.after_backward(batch), weights=not optimizers)
 
+    def before_clipping(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._updated:
+            self._note_scale()
+            self._moment(lambda each, batch: each.before_clipping(optimizer, batch), weights=False)
+
     def before_update(self, optimizer: Optimizer) -> None:
         if optimizer in self._updated:
             return

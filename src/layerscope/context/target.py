@@ -29,6 +29,7 @@ class Target:
         estimated: The names of those two counts of which a part is guessed, as after a resume.
         metrics: The latest value of each scalar that the user logged.
         sharded: Whether the parameters are split over ranks, so that no rank can run it alone.
+        announces_clipping: Whether the framework says when it is about to clip the gradients.
         just_stepped: The optimizers that were called in the step before this one.
     """
 
@@ -47,6 +48,7 @@ class Target:
     rank: int = 0
     world_size: int = 1
     sharded: bool = False
+    announces_clipping: bool = False
     just_stepped: tuple[Optimizer, ...] = ()
     stop_requested: bool = False
     _said: set[str] = field(default_factory=set, repr=False)

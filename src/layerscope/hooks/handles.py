@@ -151,7 +151,7 @@ class _Hook:
         self._live = live
 
     def __call__(self, module: nn.Module, *args: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return None
         # Shallow copies, such as DataParallel's replicas, share the original's hook table.
         if id(module) != self._module_id or (self._live and is_muted()):
@@ -177,7 +177,7 @@ class _Link:
 
 
 class _Without:
-    """Stands in for a hook table's `__reduce_ex__`, and leaves out some keys."""
+    """Stands in for a hook table's `__reduce_ex__` and `values`, and leaves out some keys."""
 
     def __init__(self, table: Any) -> None:
         self.table = table
@@ -187,9 +187,13 @@ class _Without:
         kept = [item for item in self.table.items() if item[0] not in self.keys]
         return OrderedDict, (), None, None, iter(kept)
 
+    def values(self) -> list[Any]:
+        """TorchScript compiles the hooks that it finds here. A module's call reads `items`."""
+        return [hook for key, hook in self.table.items() if key not in self.keys]
+
 
 def _hide_from_copies(table: Any, key: int) -> Callable[[], None]:
-    """Keep one entry of a module's hook table out of pickles and deep copies; returns the undo.
+    """Keep one entry of a module's hook table out of copies and scripts; returns the undo.
 
     torch copies hooks with the module and offers no way out. Both pickle and deepcopy look up
     `__reduce_ex__` on the instance, so the table can answer for itself and stay the same object,
@@ -198,11 +202,13 @@ def _hide_from_copies(table: Any, key: int) -> Callable[[], None]:
     if not isinstance(table, OrderedDict):
         return lambda: None
     without = vars(table).setdefault("__reduce_ex__", _Without(table))
+    vars(table)["values"] = without.values
     without.keys.add(key)
 
     def undo() -> None:
         without.keys.discard(key)
         if not without.keys:
             vars(table).pop("__reduce_ex__", None)
+            vars(table).pop("values", None)
 
     return undo

@@ -91,6 +91,17 @@ def remaining_scale(optimizer: Optimizer) -> float:
     return 1.0 if scale is None else float(scale)
 
 
+def is_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
+    """Whether `scaler.unscale_(optimizer)` has been called in this step, which has no public sign.
+
+    Without the private one, it goes by Lightning's rule: for all but a fused optimizer.
+    """
+    states = update_token(scaler)
+    if not isinstance(states, dict):
+        return not optimizer.defaults.get("fused")
+    return id(optimizer) in states and states[id(optimizer)]["stage"].name == "UNSCALED"
+
+
 def will_skip(optimizer: Optimizer) -> bool:
     """Whether a fused optimizer has been told of an overflow. Others are not called at all."""
     return bool(getattr(optimizer, "found_inf", False))

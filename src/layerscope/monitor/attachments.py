@@ -1,6 +1,6 @@
 """What is attached to a monitor: models, their probes, and the sinks that these write to."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ class Subject:
     optimizers: tuple[Optimizer, ...] = ()
     scaler: Any = None
     root: nn.Module | None = None
+    output_transform: Callable[[Any], Any] | None = None
     slots: list[Slot] = field(default_factory=list)
 
     @classmethod
@@ -50,7 +51,9 @@ class Subject:
         own = {id(parameter) for parameter in module.parameters()}
         relevant = tuple(o for o in self.optimizers if any(id(p) in own for p in held_by(o)))
         root = self.model if self.root is None else self.root
-        return Subject(module, relevant or self.optimizers, self.scaler, root)
+        return Subject(
+            module, relevant or self.optimizers, self.scaler, root, self.output_transform
+        )
 
 
 def as_probes(value: object) -> list[Probe]:
@@ -92,6 +95,7 @@ class Attachments:
         for known in self.subjects:
             if known.model is subject.model and known.optimizers == subject.optimizers:
                 known.scaler = known.scaler or subject.scaler
+                known.output_transform = subject.output_transform or known.output_transform
                 return known
         return subject
 

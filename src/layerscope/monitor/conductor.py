@@ -1,15 +1,20 @@
 """`Conductor`: what a front end drives. It leads the observers and writes their records."""
 
 import atexit
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
+
+from torch.optim import Optimizer
 
 from layerscope.context.ranks import rank_and_world_size
 from layerscope.context.target import Target
 from layerscope.context.tracked import Tracking
+from layerscope.errors import describe
 from layerscope.monitor.attachments import Attachments, Subject
 from layerscope.monitor.journal import Journal
 from layerscope.monitor.observer import Observer
@@ -22,6 +27,7 @@ from layerscope.records import Finding, Frame, Position, Record
 from layerscope.sinks.base import Resumable, Sink
 
 _ADVANCE_SECONDS = 1.0
+_LONGEST_CAUSE = 300
 
 _running: "weakref.WeakSet[Conductor]" = weakref.WeakSet()
 
@@ -43,6 +49,7 @@ class Conductor:
         self.tracking = Tracking()
         self.disabled = is_disabled()
         self.running = False
+        self.announces_clipping = False
         self.rank, self.world_size = rank_and_world_size()
         self.step = 0
         self.epoch = 0
@@ -59,6 +66,7 @@ class Conductor:
         self._steps_done = 0
         self._batches_seen = 0
         self._advanced = 0.0
+        self._has_written = False
 
     @property
     def position(self) -> Position:
@@ -76,6 +84,10 @@ class Conductor:
     @property
     def window_is_over(self) -> bool:
         return all(observer.window_is_over for observer in self._observers.values())
+
+    @property
+    def has_open_step(self) -> bool:
+        return any(observer.is_open for observer in self._observers.values())
 
     def outlets(self) -> list[Outlet]:
         """All outlets on rank 0, and none elsewhere."""
@@ -163,27 +175,33 @@ class Conductor:
             observer.accumulating = accumulating
             observer.begin_batch(batch)
 
-    def end_batch(self, loss: Callable[[], Any], *, ends_step: bool | None = None) -> None:
+    def before_clipping(self, optimizer: Optimizer) -> None:
+        """A front end that has set `announces_clipping` is about to clip."""
+        for observer in self._observers.values():
+            observer.before_clipping(optimizer)
+
+    def end_batch(self, loss: Callable[[Subject], Any], *, ends_step: bool | None = None) -> None:
         """`ends_step=None` ends the step of each model whose optimizer has stepped."""
         self._batches_seen += 1
         self.between_epochs = False
         if ends_step is not False:
             self._next_step = self.step + 1
             self._last_step = self.step
-            self.journal.step_ended(self.step)
-        for observer in self._observers.values():
+            self.journal.step_ended()
+        for subject, observer in self._observers.items():
             if not observer.is_open:
                 continue
             self.tally.show(observer.target)
-            observer.end_batch(loss)
+            observer.end_batch(partial(loss, subject))
             if observer.window_is_over if ends_step is None else ends_step:
                 value = None
                 try:
                     value = observer.end_step()
                 finally:  # a finding that raises is written first
                     self._write(observer, self.step, value)
-        if (now := time.monotonic()) - self._advanced > _ADVANCE_SECONDS:
-            self._advanced = now
+        # A resume supersedes the records past the stored position, so it must keep up with them.
+        if (now := time.monotonic()) - self._advanced > _ADVANCE_SECONDS or self._has_written:
+            self._advanced, self._has_written = now, False
             self._tell("advance")
 
     def end_epoch(self, epoch: int) -> None:
@@ -198,8 +216,13 @@ class Conductor:
     def move_to(self, step: int, epoch: int) -> None:
         """The user has set the counts of a plain loop."""
         self.between_epochs &= epoch == self.epoch
-        moved, self.epoch = step != self.step, epoch
+        self.journal.drain()
+        moved, went_back, self.epoch = step != self.step, step < self.step, epoch
         self.step = self._next_step = step
+        if moved:
+            self._last_step = step
+        if self.running:
+            self._tell("begin" if went_back else "advance")
         for observer in self._observers.values():
             observer.target.epoch = epoch
             if moved:
@@ -212,13 +235,15 @@ class Conductor:
 
     def write(self, frame: Frame) -> None:
         """Hand a frame that comes from no probe to every sink."""
+        self._has_written = True
         for outlet in self.outlets():
             outlet.write(frame)
         if not self.running:
             self.flush()
 
-    def finish(self, *, failed: bool = False) -> None:
-        """End the run, if there is one: remove all hooks, and flush."""
+    def finish(self, *, failed: bool = False, error: BaseException | None = None) -> None:
+        """End the run, if there is one: remove all hooks, and flush. An `error` has ended it."""
+        failed = failed or error is not None
         if not failed:
             self.journal.catch_up()
         if not self.running:
@@ -232,25 +257,29 @@ class Conductor:
             stack.callback(self._tell, "finish")
             for observer in observers:
                 stack.callback(observer.release)
-            self.journal.drain(failed=failed)
+            self.journal.drain()
+            if not failed and self.step == self._next_step > 0:
+                for outlet in self.outlets():  # what was logged after a loop's last step
+                    outlet.offer("keep_step", self.step)
             for observer in observers:
-                if self._batches_seen and not failed and observer.missed_the_optimizer:
-                    observer.target.warn(
-                        f"The optimizer never stepped in {self._batches_seen} batches, so no "
-                        "update was recorded. Pass the optimizer that the training step uses.",
-                        key="no update",
-                    )
+                if error is not None:
+                    cause = describe(error)[:_LONGEST_CAUSE]
+                    observer.target.note(f"Training ended early at step {self.step}, with {cause}")
+                elif not failed:
+                    observer.warn_of_missed_steps()
                 self._between_steps(observer, None if failed else "finish")
 
     def flush(self) -> None:
         self.journal.drain()
+        if self.running:
+            self._tell("advance")
         for outlet in self.outlets():
             outlet.call("flush")
 
-    def close(self, *, failed: bool = False) -> None:
+    def close(self, *, failed: bool = False, error: BaseException | None = None) -> None:
         try:
             self.journal.catch_up()
-            self.finish(failed=failed)
+            self.finish(failed=failed, error=error)
         finally:
             for outlet in self.outlets():
                 outlet.call("close")
@@ -269,6 +298,7 @@ class Conductor:
                 metrics=self.metrics,
                 rank=self.rank,
                 world_size=self.world_size,
+                announces_clipping=self.announces_clipping,
             )
             resumed = self._resumed and BatchCount(target.steps_done, self._resumed.per_epoch)
             self._observers[subject] = Observer(target, subject.slots, resumed, self, self.tracking)
@@ -290,6 +320,7 @@ class Conductor:
         notes = observer.take_common()
         if loss is None and not notes and not any(slot.records for slot in observer.slots):
             return
+        self._has_written = True
         common = self.attachments.common
         routed: dict[Outlet, list[Record]] = {outlet: [] for outlet in common}
         for slot in observer.slots:
@@ -320,4 +351,4 @@ def running_conductors() -> list[Conductor]:
 def _close_what_still_runs() -> None:
     """Ignite has no safe event for a crash, and `watch` may be used without `with`."""
     for conductor in running_conductors():
-        conductor.close(failed=True)
+        conductor.close(failed=True, error=getattr(sys, "last_value", None))

@@ -78,7 +78,10 @@ class Curves:
         for each in reversed(self.passes):
             if is_training(each.split):
                 return Place(each.step, conductor.epoch, axis)
-        return Place(conductor.step, conductor.epoch, axis, tentative=self._plain_loop)
+        if self._plain_loop and not conductor.running and conductor.step:
+            # This step is never taken, and a resumed run would supersede its records.
+            return Place(conductor.step - 1, conductor.epoch, axis or Axis("step", conductor.step))
+        return Place(conductor.step, conductor.epoch, axis)
 
     def _samples(self) -> Axis | None:
         if not self.by_samples:

@@ -103,7 +103,13 @@ class PlainLoop:
     ) -> Iterator[T]:
         conductor, passes = self._conductor, self._curves.passes
         progress, current = Progress(conductor, self._started), Pass(split)
+        whole_pass = Progress(conductor, self._started)
         trains = is_training(split)
+        # An optimizer may step in a split of any name, such as "pretrain".
+        may_step = trains or (
+            not any(is_training(outer.split) for outer in passes)
+            and any(subject.optimizers for subject in conductor.attachments.subjects)
+        )
         if trains:
             self.end_batch()
             conductor.tally.count_calls(None)
@@ -112,23 +118,30 @@ class PlainLoop:
         total = _length_of(loader)
         passes.append(current)
         try:
-            with progress.listening() if period else nullcontext():
+            with (
+                progress.listening() if period else nullcontext(),
+                nullcontext() if trains else whole_pass.listening(),
+            ):
                 for number, batch in enumerate(loader, 1):
-                    self._begin_batch(current, batch, auto_step)
+                    self._begin_batch(current, batch)
+                    if may_step:
+                        self._batch_is_open = auto_step and not self._user_steps
                     yield batch
-                    if trains:
+                    if may_step:
                         self.end_batch()
                     if period and number % period == 0:
                         batches = f"{split or 'batch'} {number}" + (f"/{total}" if total else "")
                         progress.show(f"epoch {conductor.epoch + 1}", batches)
                     if trains and conductor.should_stop and number != total:
                         return
+                if not trains:  # the result of a validation is not that of its last batch
+                    conductor.metrics.update(whole_pass.means())
             if trains:
                 self._trained_in = conductor.epoch
         finally:
             passes.remove(current)
 
-    def _begin_batch(self, current: Pass, batch: Any, auto_step: bool) -> None:
+    def _begin_batch(self, current: Pass, batch: Any) -> None:
         conductor = self._conductor
         current.step = conductor.step
         if current.split is not None and not is_training(current.split):
@@ -137,13 +150,12 @@ class PlainLoop:
             conductor.tally.add_batch(batch)
             conductor.begin_batch(conductor.step, batch)
             conductor.between_epochs = False
-            self._batch_is_open = auto_step and not self._user_steps
 
     def _end_step(self, loss: Callable[[], Any]) -> None:
         conductor = self._conductor
         conductor.tally.end_step()
         try:
-            conductor.end_batch(loss, ends_step=True)
+            conductor.end_batch(lambda subject: loss(), ends_step=True)
         finally:
             self.losses.clear()
         conductor.begin_batch(conductor.step + 1)

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,15 +19,11 @@ _MEDIA_WEIGHT = 32  # a waiting picture counts as this many scalars
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where a record goes: the fields of its frame.
-
-    `tentative` marks a step that may never be taken, as for a call after a loop's last step.
-    """
+    """Where a record goes: the fields of its frame."""
 
     step: int
     epoch: int
     axis: Axis | None = None
-    tentative: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +56,6 @@ class Journal:
         self._weight = 0
         self._since = 0.0
         self._on_device = False
-        self._ended: int | None = None
         self._postponed: list[Callable[[], None]] | None = None
 
     def postpone(self) -> None:
@@ -82,23 +77,20 @@ class Journal:
         if not self._waiting:
             self._since = time.monotonic()
         self._waiting += entries
-        can_wait = True
-        for place, record in entries:
+        for _, record in entries:
             self._weight += 1 if isinstance(record, Unread) else _MEDIA_WEIGHT
             self._on_device |= isinstance(record, Unread) and isinstance(record.value, Tensor)
-            can_wait &= place is None or place.tentative
             # An artifact's file may be changed or gone by the time that its call has returned.
             at_once |= isinstance(record, Artifact)
-        if at_once or not (can_wait or self._on_device) or self._is_due():
+        if at_once or not self._on_device or self._is_due():
             self.drain()
 
-    def step_ended(self, step: int | None) -> None:
-        self._ended = step
-        if self._waiting and (not self._on_device or self._is_due()):
+    def step_ended(self) -> None:
+        if self._waiting and self._is_due():
             self.drain()
 
-    def drain(self, *, failed: bool = False) -> None:
-        """Write all that waits. With `failed`, the open step will be taken again, if at all."""
+    def drain(self) -> None:
+        """Write all that waits."""
         waiting, self._waiting = self._waiting, []
         self._weight, self._on_device = 0, False
         values = _read([record for _, record in waiting if isinstance(record, Unread)])
@@ -116,14 +108,7 @@ class Journal:
                     frames.append((place, {}))
                 frames[-1][1][record.tag] = record
         for place, records in frames:
-            frame = Frame(place.step, tuple(records.values()), place.epoch, place.axis)
-            self._write(self._anchored(frame) if place.tentative and not failed else frame)
-
-    def _anchored(self, frame: Frame) -> Frame:
-        """A resumed run supersedes the frames of steps not taken, so this joins the last one."""
-        if self._ended is None or frame.step != self._ended + 1:
-            return frame
-        return replace(frame, step=self._ended, axis=frame.axis or Axis("step", frame.step))
+            self._write(Frame(place.step, tuple(records.values()), place.epoch, place.axis))
 
     def _is_due(self) -> bool:
         return self._weight >= MOST_WAITING or time.monotonic() - self._since > MOST_SECONDS

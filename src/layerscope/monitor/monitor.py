@@ -133,7 +133,7 @@ class Monitor(Logbook):
 
         Args:
             split: The default for what is logged inside. None, and names that start with "train",
-                are training; the batches of any other split end no step.
+                are training. Any other split has its own count of batches.
             progress: Print a line after every n-th batch.
             auto_step: False leaves the steps to `step()` from the start.
         """
@@ -166,7 +166,7 @@ class Monitor(Logbook):
 
     def close(self) -> None:
         """End the run: remove every hook, and close what the sinks opened themselves."""
-        self._close(failed=False)
+        self._close(None)
 
     def __enter__(self) -> "Monitor":
         self._entered = True
@@ -179,15 +179,15 @@ class Monitor(Logbook):
         traceback: TracebackType | None,
     ) -> bool | None:
         self._entered = False
-        self._close(failed=kind not in (None, _Stopped))
+        self._close(None if kind is _Stopped else error)
         return kind is _Stopped or None
 
-    def _close(self, *, failed: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         try:
-            if not failed:
+            if error is None:
                 self._loop.settle()
         finally:
-            self._conductor.close(failed=failed)
+            self._conductor.close(error=error)
 
     def _own_loop(self, what: str) -> None:
         if not self._plain_loop:

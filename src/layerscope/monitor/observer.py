@@ -21,7 +21,7 @@ from layerscope.hooks.handles import Hooks, is_muted
 from layerscope.hooks.names import named_parameters
 from layerscope.hooks.optimizers import before_update, calling_scaler, held_by, update_token
 from layerscope.hooks.shards import Layout
-from layerscope.monitor.schedule import BatchCount
+from layerscope.monitor.schedule import BatchCount, Pace
 from layerscope.monitor.slots import Slot, guard
 from layerscope.probes.base import Probe, StepProbe
 from layerscope.probes.tracked import TrackedTensors
@@ -65,10 +65,9 @@ class Observer:
         self._want_example: list[Slot] = []
         self._watching_backward = False
         self._first = True
-        self._was_updated = False
+        self.pace = Pace()
         self._forced = self._force_next = False
         self._updated: dict[Optimizer, None] = {}
-        self._window = 0
         self._scaler_token: object = None
         self._losses: list[Any] = []
         self._layout = Layout(target.model if target.root is None else target.root, target.rank)
@@ -82,14 +81,6 @@ class Observer:
     @property
     def has_stepped(self) -> bool:
         return not self._first
-
-    @property
-    def missed_the_optimizer(self) -> bool:
-        """Whether no step has ended, or none with a sign of the given optimizers."""
-        target = self.target
-        is_sampling = any(slot.active and slot.probe.period for slot in self.slots)
-        is_explained = self._was_updated or not target.optimizers or target.scaler is not None
-        return self._first or (is_sampling and not is_explained)
 
     @property
     def window_is_over(self) -> bool:
@@ -113,11 +104,10 @@ class Observer:
 
     def begin_batch(self, batch: Any = None) -> None:
         """A batch begins, and with it a step unless one is open."""
-        self._window += 1
         if self._capture is not None and batch is not None:
             self._capture.see_batch(batch)
         if self._resumed is not None:  # the window is at least this long; it may end here
-            self.target.steps_done = self._resumed.steps(self._window)
+            self.target.steps_done = self._resumed.steps(self.pace.window + 1)
             self.replan()
         if not self.is_open:
             self.is_open = True
@@ -126,6 +116,12 @@ class Observer:
             self._plan()
         if self._step is not None and batch is not None:
             self._step.see_batch(batch)
+
+    def before_clipping(self, wrapped: Optimizer) -> None:
+        if self._step is not None:
+            for optimizer in self.target.optimizers:
+                if optimizer is wrapped or optimizer is getattr(wrapped, "optimizer", None):
+                    self._step.before_clipping(optimizer)
 
     def replan(self) -> None:
         """The open step's number has changed."""
@@ -141,6 +137,7 @@ class Observer:
             self._force_next = True
 
     def end_batch(self, loss: Callable[[], Any]) -> None:
+        self.pace.window += 1
         if self._capture is not None:
             self._capture.stop()
         if self._step is not None:
@@ -167,9 +164,17 @@ class Observer:
             self._drop_step()
             self.is_open = self._first = False
             self.target.just_stepped, self._updated = tuple(self._updated), {}
-            self._window, self._resumed = 0, None
+            self._resumed = None
+            self.pace.end_step()
             self._losses.clear()
             self.target.steps_done += 1
+
+    def warn_of_missed_steps(self) -> None:
+        target = self.target
+        is_sampling = any(slot.active and slot.probe.period for slot in self.slots)
+        expects_updates = is_sampling and bool(target.optimizers) and target.scaler is None
+        if self.slots and (complaint := self.pace.complaint(expects_updates)):
+            target.warn(complaint, key="no update")
 
     def take_common(self) -> list[Record]:
         """The records that belong to no attached probe, and so go to all of the model's sinks."""
@@ -268,7 +273,7 @@ class Observer:
         if not self.is_open or is_muted():
             return
         self._updated[optimizer] = None
-        self._was_updated = True
+        self.pace.updates += 1
         if self.target.scaler is None and (self._first or self._step is not None):
             self.target.scaler = calling_scaler()
         self._show_example()

@@ -34,6 +34,11 @@ class Outlet:
         if self._follows_run:
             self.call(event, position)
 
+    def offer(self, method: str, *args: Any) -> None:
+        """Call a method that only some sinks have."""
+        if hasattr(self.sink, method):
+            self.call(method, *args)
+
     def call(self, method: str, *args: Any) -> None:
         with guarded(f"The {type(self.sink).__name__} sink", self.strict, self._warn):
             getattr(self.sink, method)(*args)

@@ -30,14 +30,17 @@ class Progress:
         finally:
             journal.listeners.remove(self._take)
 
+    def means(self) -> dict[str, float]:
+        self._conductor.journal.drain()
+        return {tag: total / self._counts[tag] for tag, total in self._sums.items()}
+
     def show(self, *where: str) -> None:
         """Print a line, and add it to the log file of each sink that keeps one."""
         conductor = self._conductor
         if conductor.disabled or conductor.rank != 0:
             return
-        conductor.journal.drain()
         elapsed = timedelta(seconds=round(time.monotonic() - self._started))
-        means = [f"{tag} {total / self._counts[tag]:.4g}" for tag, total in self._sums.items()]
+        means = [f"{tag} {mean:.4g}" for tag, mean in self.means().items()]
         if len(means) > _MOST_MEANS:
             means[_MOST_MEANS:] = [f"and {len(means) - _MOST_MEANS} more"]
         self._sums.clear()
@@ -45,8 +48,7 @@ class Progress:
         line = " | ".join([*where, f"step {conductor.step}", str(elapsed), *means])
         print(line, flush=True)
         for outlet in conductor.outlets():
-            if hasattr(outlet.sink, "append_log"):
-                outlet.call("append_log", line)
+            outlet.offer("append_log", line)
 
     def _take(self, tag: str, value: float) -> None:
         self._sums[tag] += value

@@ -1,4 +1,4 @@
-"""Where the schedule of a resumed run stands."""
+"""Counting steps from the batches and updates that a front end shows."""
 
 import math
 from dataclasses import dataclass
@@ -18,3 +18,28 @@ class BatchCount:
         # The run resumes between windows, so they must start afresh with each epoch.
         epochs, rest = divmod(self.batches, self.per_epoch)
         return epochs * math.ceil(self.per_epoch / window) + math.ceil(rest / window)
+
+
+@dataclass
+class Pace:
+    """How batches, updates and steps have followed each other, to tell when steps go missing."""
+
+    window: int = 0
+    """The batches that have ended in the open step."""
+    longest_window: int = 0
+    updates: int = 0
+
+    def end_step(self) -> None:
+        self.longest_window, self.window = max(self.longest_window, self.window), 0
+
+    def complaint(self, expects_updates: bool) -> str | None:
+        """At the end of a run: why steps were not recorded, if any were not."""
+        remedy = "Pass the optimizer that the training step uses."
+        has_stepped = self.longest_window > 0
+        if not self.updates and (expects_updates if has_stepped else self.window):
+            return f"The optimizer never stepped, so no update was recorded. {remedy}"
+        if self.updates and not has_stepped:
+            return "No step was recorded. Call monitor.step() after each optimizer step."
+        if self.window > 2 * self.longest_window + 1:
+            return f"The optimizer did not step in the last {self.window} batches. {remedy}"
+        return None

@@ -8,6 +8,7 @@ from functools import partial
 from torch import nn
 
 from layerscope import options
+from layerscope.context.gradients import Gradients
 from layerscope.context.step import Step
 from layerscope.context.target import Target
 from layerscope.hooks.names import named_parameters
@@ -67,6 +68,12 @@ class GradientHistograms(TensorProbe):
 
     def _explain(self, step: Step) -> None:
         target, summaries = step.target, self._reading.linear.values()
+        if not self.after_clipping and step.reader(Gradients).were_edited:
+            target.note(
+                "Gradients are recorded as backward left them. They were then changed in place, as "
+                "by clipping or dividing; after_clipping=True records them as the optimizer gets "
+                "them."
+            )
         if not summaries:
             target.note(
                 f"No selected parameter had a gradient at step {target.step}.", key="no gradients"

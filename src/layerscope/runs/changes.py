@@ -150,17 +150,29 @@ def set_position(position: Position, running: bool) -> Change:
     return change
 
 
+_IS_CURRENT = """NOT EXISTS (
+    SELECT 1 FROM restarts WHERE frames.id <= last_frame AND frames.step >= restarts.step)"""
+
+
+def file_under_previous(step: int) -> Change:
+    """Have the frames of `step` belong to the step before it. Their x-values stay."""
+
+    def change(to: Transaction) -> None:
+        query = f"UPDATE frames SET step = step - 1 WHERE step = ? AND {_IS_CURRENT}"
+        to.db.execute(query, (int(step),))
+
+    return change
+
+
 def restart(step: int) -> Change:
     """Supersede the frames at or past `step`. They stay in the file, as an earlier attempt."""
     step = int(step)
 
     def change(to: Transaction) -> None:
         to.db.execute(
-            """INSERT INTO restarts (last_frame, step)
+            f"""INSERT INTO restarts (last_frame, step)
             SELECT (SELECT max(id) FROM frames), :step WHERE EXISTS (
-                SELECT 1 FROM frames WHERE step >= :step AND NOT EXISTS (
-                    SELECT 1 FROM restarts
-                    WHERE frames.id <= last_frame AND frames.step >= restarts.step))""",
+                SELECT 1 FROM frames WHERE step >= :step AND {_IS_CURRENT})""",
             {"step": step},
         )
 

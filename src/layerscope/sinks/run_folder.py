@@ -121,6 +121,10 @@ class RunFolder:
         """Store how far training has come."""
         self._submit(changes.set_position(position, running=True))
 
+    def keep_step(self, step: int) -> None:
+        """`step` has records but will not be taken, so a resume there must not supersede them."""
+        self._submit(changes.file_under_previous(step))
+
     def finish(self, position: Position) -> None:
         """Store where training ended, and write the report."""
         try:

@@ -32,7 +32,7 @@ class Handle:
         return self._driver.monitor
 
     def remove(self) -> None:
-        self._remove(failed=False)
+        self._remove(None)
 
     def __enter__(self) -> "Handle":
         return self
@@ -43,14 +43,14 @@ class Handle:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._remove(failed=kind is not None)
+        self._remove(error)
 
-    def _remove(self, *, failed: bool) -> None:
+    def _remove(self, error: BaseException | None) -> None:
         conductor = self._driver.conductor
         try:
             if all(slot in self._slots for _, slot in conductor.attachments.slots()):
                 self._driver.stop_listening()
-                conductor.finish(failed=failed)
+                conductor.finish(error=error)
         finally:
             conductor.remove(self._slots, self._common)
 
@@ -83,6 +83,7 @@ def attach(
     if output_transform is not None and not callable(output_transform):
         raise TypeError(f"output_transform must be a function or None, got {output_transform!r}")
     subject = Subject.checked(model, optimizer, scaler)
+    subject.output_transform = output_transform
     chosen = defaults() if probes is None else as_probes(probes)
     if "_layerscope" not in vars(engine):
         engine._layerscope = Driver()
@@ -98,8 +99,6 @@ def attach(
     folders = report_sinks(chosen, outputs)
     slots = conductor.attach(subject, chosen, outputs)
     common = conductor.add_sinks(folders if chosen else outputs)
-    if output_transform is not None:
-        driver.output_transform = output_transform
     driver.listen(engine)
     return Handle(driver, slots, common)
 

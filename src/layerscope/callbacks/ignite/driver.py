@@ -1,8 +1,9 @@
 """Turning an engine's events into calls on its one conductor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 
@@ -18,6 +19,8 @@ try:
 except ModuleNotFoundError as error:
     raise missing_extra("pytorch-ignite", "ignite") from error
 
+_drivers: "WeakSet[Driver]" = WeakSet()
+
 
 class Driver:
     """Never listens to `EXCEPTION_RAISED`: any handler for it swallows the user's exception."""
@@ -25,9 +28,10 @@ class Driver:
     def __init__(self) -> None:
         self.conductor = Conductor()
         self.monitor = Monitor(self.conductor)
-        self.output_transform: Callable[[Any], Any] = _plain_loss
         self._handles: list[Any] = []
         self._is_starting = True
+        self._is_finding_rate = False
+        _drivers.add(self)
 
     def listen(self, engine: Any) -> None:
         if self._handles or self.conductor.disabled:
@@ -50,15 +54,24 @@ class Driver:
             self._handles.pop().remove()
 
     def _started(self, engine: Any) -> None:
-        self.conductor.finish(failed=True)  # what a crash has left
+        models = self._models()
+        for driver in list(_drivers):  # what a crash has left, also on an earlier engine
+            if driver is self or (driver.conductor.has_open_step and driver._models() & models):
+                driver.conductor.finish(failed=True)
+                driver._is_starting = True
+        self._is_finding_rate = _has_rate_finder(engine)
         self.conductor.journal.postpone()
-        self._is_starting = True
+
+    def _models(self) -> set[int]:
+        return {id(subject.model) for subject in self.conductor.attachments.subjects}
 
     def _epoch_started(self, engine: Any) -> None:
         self.conductor.between_epochs = False
 
     def _iteration_started(self, engine: Any) -> None:
         state, conductor = engine.state, self.conductor
+        if self._is_finding_rate:
+            return
         # Not at STARTED, where a later handler may still load a checkpoint.
         if self._is_starting:
             self._is_starting = False
@@ -74,7 +87,10 @@ class Driver:
         conductor.begin_batch(state.iteration, state.batch)
 
     def _iteration_completed(self, engine: Any) -> None:
-        self.conductor.end_batch(lambda: self.output_transform(engine.state.output))
+        if not self.conductor.running:
+            return
+        output = engine.state.output
+        self.conductor.end_batch(lambda subject: (subject.output_transform or _plain_loss)(output))
         if self.conductor.should_stop:
             engine.terminate()
 
@@ -90,6 +106,13 @@ class Driver:
             {k: float(v) for k, v in engine.state.metrics.items() if _is_number(v)}
         )
         self.conductor.finish()
+
+
+def _has_rate_finder(engine: Any) -> bool:
+    """An engine lists its handlers under no public name. Without it, that run is recorded too."""
+    handlers = getattr(engine, "_event_handlers", {}).get(Events.COMPLETED, ())
+    owners = (getattr(handler, "__self__", None) for handler, *_ in handlers)
+    return any(type(owner).__name__ == "FastaiLRFinder" for owner in owners)
 
 
 def _is_number(value: Any) -> bool:

@@ -65,6 +65,10 @@ class ProbeCallback(Probe, _Callback):
         if driver := self._leads(trainer):
             driver.begin_batch(trainer, pl_module, batch, batch_idx)
 
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if driver := self._leads(trainer):
+            driver.before_clipping(optimizer)
+
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -89,7 +93,7 @@ class ProbeCallback(Probe, _Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if driver := self._leads(trainer):
-            driver.conductor.close(failed=True)
+            driver.conductor.close(error=exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if driver := self._leads(trainer):

@@ -25,10 +25,11 @@ class Driver:
         self.monitor = Monitor(self.conductor)
         self._loggers: list[Any] | None = None
         self._outlets: list[Outlet] = []
-        self._ends_step: bool | None = None
+        self._global_step = 0
         self._is_starting = False
         self._wants_metrics = False
         self._metrics_seen: dict[str, Any] = {}
+        self._latest_points: dict[str, tuple[int, str]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """`ddp_spawn` pickles the Trainer, and each process then starts afresh."""
@@ -59,6 +60,8 @@ class Driver:
         self.set_up(trainer, callbacks)  # for callbacks that were added after `setup`
         conductor.attachments.subjects.clear()
         conductor.attach(_subject(trainer, pl_module), callbacks)
+        # In manual optimization the user has clipped by the time that Lightning's hook comes.
+        conductor.announces_clipping = bool(pl_module.automatic_optimization)
         conductor.config = dict(pl_module.hparams)
         conductor.move_to(logger_step(trainer), trainer.current_epoch)
         self._is_starting = True
@@ -78,33 +81,33 @@ class Driver:
     def begin_batch(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._is_starting:
             self._start_run(trainer, pl_module)
-        self._ends_step = None
-        if pl_module.automatic_optimization:
-            self._ends_step = (
-                (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-                or batch_idx + 1 == trainer.num_training_batches
-                or trainer.is_last_batch
-            )
-        self.conductor.tally.add_batch(batch)
-        self.conductor.begin_batch(
-            logger_step(trainer), batch, accumulating=self._ends_step is False
+        self._global_step = trainer.global_step
+        accumulating = pl_module.automatic_optimization and not (
+            (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+            or batch_idx + 1 == trainer.num_training_batches
+            or trainer.is_last_batch
         )
+        self.conductor.tally.add_batch(batch)
+        self.conductor.begin_batch(logger_step(trainer), batch, accumulating=accumulating)
+
+    def before_clipping(self, optimizer: Any) -> None:
+        if self.conductor.announces_clipping:
+            self.conductor.before_clipping(optimizer)
 
     def end_batch(self, trainer: Any, pl_module: Any, outputs: Any) -> None:
-        def loss() -> Any:
+        def loss(subject: Subject) -> Any:
             value = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
             if value is None or not pl_module.automatic_optimization:
                 return value
             return value * trainer.accumulate_grad_batches
 
         conductor = self.conductor
-        conductor.end_batch(loss, ends_step=self._ends_step)
+        has_stepped = trainer.global_step != self._global_step
+        ends_step = has_stepped if pl_module.automatic_optimization else None
+        conductor.end_batch(loss, ends_step=ends_step)
         if conductor.should_stop:
             trainer.should_stop = True
-        if (
-            self._ends_step is not False
-            and (conductor.step + 1) % max(trainer.log_every_n_steps, 1) == 0
-        ):
+        if ends_step is not False and (conductor.step + 1) % max(trainer.log_every_n_steps, 1) == 0:
             self.take_metrics(trainer)
 
     def end_epoch(self, trainer: Any) -> None:
@@ -114,17 +117,18 @@ class Driver:
         """Pass on what the user has logged since the last time, for the run folder."""
         if not self._wants_metrics or trainer.sanity_checking:
             return
-        fresh = {}
+        conductor, fresh = self.conductor, {}
+        step = conductor.last_step if conductor.running else max(logger_step(trainer) - 1, 0)
         for name, value in trainer.logged_metrics.items():
             # Lightning keeps old values in this dict; a newly logged one is a new object.
             if self._metrics_seen.get(name) is not value and name not in ("epoch", "step"):
                 self._metrics_seen[name] = value
                 if not isinstance(value, Tensor) or value.numel() == 1:
-                    fresh[name] = float(value)
+                    point = step, repr(float(value))  # as text, so that NaN equals itself
+                    if self._latest_points.get(name) != point:
+                        self._latest_points[name], fresh[name] = point, float(value)
         if fresh:
-            conductor = self.conductor
             conductor.metrics.update(fresh)
-            step = conductor.last_step if conductor.running else max(logger_step(trainer) - 1, 0)
             conductor.write(Frame(step, (), conductor.epoch, metrics=fresh))
 
 
