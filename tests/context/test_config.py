@@ -1,3 +1,4 @@
+import json
 from argparse import Namespace
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -41,7 +42,21 @@ def test_objects_become_plain():
     "config",
     [
         *({key: "hunter22"} for key in ("password", "WANDB_API_KEY", "hfToken", "openai-key")),
-        {"db_pass": "hunter22"},
+        *({key: "hunter22"} for key in ("GITHUB_TOKEN_2", "token_hf", "hf_tokens", "token_value")),
+        *({key: "hunter22"} for key in ("authkey", "github_pat", "jwt", "passcode", "openaikey")),
+        *({key: "hunter22"} for key in ("key_openai", "token2", "db_pass", "connection_string")),
+        *({key: "hunter22"} for key in ("new_token", "model_key")),
+        {"token": {"value": "hunter22"}},
+        {"hf_tokens": ["hunter22"], "copy": "hunter22"},
+        {"command": "train.py --lr 1 --api-key hunter22 --fast"},
+        {"command": "train.py --hf_token  'a hunter22'"},
+        {"command": "train.py logger.token.value=hunter22"},
+        {"command": "curl -H 'Authorization: Basic hunter22'"},
+        {"json": '{"token":"hunter22"}'},
+        {"json": '{"a":{"lr":1,"token" : {"value": "hunter22"}}}'},
+        {"json": json.dumps(json.dumps({"token": "hunter22"}))},
+        {"headers": [("Authorization", "hunter22")]},
+        {"note": "use ghp_hunter22" + "a" * 28},
         {"credentials": {"github": ["hunter22"]}},
         {"url": "postgresql://me:hunter22@db/runs"},
         {"url": "https://example.org/data?token=hunter22&page=1"},
@@ -71,9 +86,32 @@ def test_innocent_keys_are_not_masked():
         "author": "Ada",
         "use_auth_token": True,
         "bypass": "yes",
+        "pad_token_id": 0,
+        "eos_token": "</s>",
+        "cls_token": "learned",
+        "num_key_value_heads": 8,
+        "token_mixer": "attention",
+        "tokens": "10B",
+        "keys_to_ignore_at_inference": "past_key_values",
+        "special_tokens.pad": "PAD",
+        "token_embedding.init": "normal",
+        "pretrained_key": "state_dict",
+        "target_modules": "['key', 'value']",
+        "path": "data/monkey",
+        "patience": "long",
+        "command": "train.py --max_tokens 512 --tokenizer gpt2 --use-auth-token --d_key=64",
+        "json": '{"eos_token":"</s>","lr":1}',
         "url": "https://example.org/a?page=1",
     }
     assert flatten("config", config) == config
+
+
+def test_only_the_secret_is_taken_out_of_a_text():
+    config = {"a": "run --api-key abc --lr 1", "b": '{"token":"abc","lr":1}'}
+    assert flatten("config", config) == {
+        "a": "run --api-key *** --lr 1",
+        "b": '{"token":***,"lr":1}',
+    }
 
 
 def test_interpolations_are_resolved_where_they_can_be():

@@ -106,6 +106,26 @@ def test_the_backup_takes_private_files_only_by_name(options, expected):
     assert backed_up(**options) == expected
 
 
+def test_the_backup_keeps_code_about_tokens_and_names_all_that_it_holds_back():
+    code = ["models/cls_token.py", "models/token.py", "secret_sharing.py", "token/mix.py"]
+    code += ["sinks/wandb/__init__.py"]
+    files = dict.fromkeys(code, 'cls_token = "[CLS]"\ntoken = embed(x)')
+    files |= {"hf_token.py": 'TOKEN = "hunter22"', "credentials.py": "", "token.txt": ""}
+    files |= {".config/a.py": "", ".config/b.py": "", ".git/config": "", "wandb/run/a.py": ""}
+    for name, content in files.items():
+        Path("project", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("project", name).write_text(content)
+    Path("project/link.py").symlink_to("hf_token.py")
+    probe = probes.RunInfo(root="project", backup="*")
+    with Loop().watch(sinks.RunFolder("run", False), probes=[probe]):
+        pass
+    run = layerscope.load_run("run")
+    with zipfile.ZipFile(run.records("run/source")[0][1].path) as archive:
+        assert archive.namelist() == sorted(code)
+    note = run.records("layerscope/notes")[0][1].text
+    assert "private: .config/, credentials.py, hf_token.py, link.py, token.txt. To" in note
+
+
 def test_the_backup_says_what_it_leaves_out(monkeypatch):
     with pytest.warns(layerscope.LayerscopeWarning, match="no file under .* matches"):
         assert backed_up(backup="*.rs") is None

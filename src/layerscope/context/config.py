@@ -6,33 +6,19 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from layerscope.context.secrets import MASK, is_secret, scrubbed
+
 Value = bool | int | float | str
 
-MASK = "***"
 _DEEPEST = 16
 _LONGEST_TEXT = 2000
-_SHORTEST_SECRET = 6  # a shorter one would also match inside innocent values
-
-_ALWAYS_SECRET = re.compile(
-    r"pass(word|wd|phrase)|secret|credential|(api|access|private)_?key|authorization|webhook"
-    r"|(^|_)(pwd|pw|auth|cookies?|dsn|bearer)(_|$)|(^|(db|user|smtp|mail|proxy)_)pass$"
-)
-# In a model's config, these two words are as often about vocabularies and dictionaries.
-_MAYBE_SECRET = re.compile(r"(token|(^|_)key)$")
-_INNOCENT = re.compile(
-    r"(^|_)(pad|bos|eos|unk|sep|cls|class|mask|blank|start|end|stop|special|image|per)_token$"
-    r"|(^|_)(input|output|target|label|image|text|mask|metric|loss|monitor|sort|step|data)_key$"
-)
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
-_PAIR = re.compile(
-    r"""(?<![\w-])([\w-]+)(['"]?(?:=|:\s))('[^']*'|"[^"]*"|(?:Bearer )?[^\s&;,)]+)"""
-)
 
 
 def flatten(option: str, config: Any) -> dict[str, Value]:
@@ -47,11 +33,13 @@ def flatten(option: str, config: Any) -> dict[str, Value]:
             f"got {type(config).__name__}"
         )
     leaves = list(_leaves(config, ()))
-    secrets = {str(value) for path, value in leaves if _is_secret(path, value)}
+    hidden = [value for path, value in leaves if is_secret(path, value)]
+    lists = [value for value in hidden if isinstance(value, list | tuple)]
+    secrets = {str(value) for value in chain(hidden, *lists)}
     found: dict[str, Value] = {}
     for path, value in leaves:
-        plain = MASK if _is_secret(path, value) else _plain(value)
-        found[".".join(path)] = _scrubbed(plain, secrets) if isinstance(plain, str) else plain
+        plain = MASK if is_secret(path, value) else _plain(value)
+        found[".".join(path)] = _cut(scrubbed(plain, secrets)) if isinstance(plain, str) else plain
     return found
 
 
@@ -91,20 +79,10 @@ def _omegaconf_entries(config: Any) -> Any:
     for key in list(entries) if isinstance(entries, dict) else range(len(entries)):
         raw = entries[key]
         names = re.findall(r"\$\{([^}]*)", raw) if isinstance(raw, str) else []
-        if not any("env:" in name or _is_secret(tuple(name.split(".")), raw) for name in names):
+        if not any("env:" in name or is_secret(name.split("."), raw) for name in names):
             with suppress(Exception):  # a missing value or a broken reference is shown as written
                 entries[key] = config[key]
     return entries
-
-
-def _is_secret(path: tuple[str, ...], value: Any) -> bool:
-    if value is None or isinstance(value, bool):
-        return False
-    keys = [re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", "_", key).lower().strip("_") for key in path]
-    if any(_ALWAYS_SECRET.search(key) for key in keys):
-        return True
-    is_suspect = _MAYBE_SECRET.search(keys[-1]) and not _INNOCENT.search(keys[-1])
-    return bool(is_suspect) and not isinstance(value, int | float)
 
 
 def _plain(value: Any) -> Value:
@@ -121,21 +99,12 @@ def _plain(value: Any) -> Value:
     if isinstance(value, list | tuple):
         # In a command line, a secret follows its option.
         before = ["", *(item if isinstance(item, str) else "" for item in value)]
-        hidden = [key.startswith("-") and _is_secret((key,), "") for key in before]
-        value = [MASK if hide else item for hide, item in zip(hidden, value, strict=False)]
+        value = [
+            MASK if key.startswith("-") and "=" not in key and is_secret((key,), item) else item
+            for key, item in zip(before, value, strict=False)
+        ]
     return getattr(value, "__qualname__", None) or str(value)
 
 
-def _scrubbed(text: str, secrets: set[str]) -> str:
-    """Without known secrets, a URL's login, or the values in pairs such as `token=...`."""
-    for secret in secrets:
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, MASK)
-    text = _URL_LOGIN.sub(MASK, text)
-    text = _PAIR.sub(_masked_pair, text)
+def _cut(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
-
-
-def _masked_pair(pair: re.Match[str]) -> str:
-    key, sign, value = pair.groups()
-    return key + sign + (MASK if _is_secret((key,), value) else _PAIR.sub(_masked_pair, value))

@@ -6,27 +6,51 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from layerscope.context import secrets
+
 MOST_FILE_BYTES = 2 * 2**20
 MOST_BYTES = 50 * 2**20
 
 # A wildcard never takes these, nor what lies in folders of these names.
 _PRIVATE = (
     *(".*", "*.env", "*.env.*", "*.pem", "*.key", "*.p12", "*.pfx", "*.jks", "_netrc"),
-    *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", "*secret*", "*credential*", "*password*"),
-    *("token", "token.*", "*_token.*", "*api_key*", "*apikey*", "kaggle.json", "service?account*"),
+    *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", "kaggle.json", "secrets", "credentials"),
+    *("secret.*", "*secrets.*", "*credentials.*", "*passwords.*", "*api_key.*", "*api_keys.*"),
 )
-_FOREIGN_FOLDERS = ("__pycache__", "node_modules", "site-packages", "wandb")
+# Models have tokens too, so under these names it takes code, unless that spells out a secret.
+_SUSPECT = (
+    *("*secret*", "*credential*", "*password*", "*api_key*", "*apikey*", "service?account*"),
+    *("token", "token.*", "*_token", "*_token.*"),
+)
+_CODE = ("*.py", "*.pyi", "*.pyx", "*.c", "*.cc", "*.cpp", "*.cu", "*.cuh", "*.h", "*.hpp", "*.rs")
+_FOREIGN_FOLDERS = (
+    *("__pycache__", "node_modules", "site-packages", "wandb"),
+    *(".git", ".hg", ".svn", ".*cache", ".ipynb_checkpoints"),
+)
 _FOREIGN_MARKS = ("pyvenv.cfg", "conda-meta", "records.sqlite", "*tfevents*")  # environments, logs
 
 
-def find_sources(root: Path, include: Sequence[str], exclude: Sequence[str]) -> list[str]:
-    """The matching files, relative to `root`. A pattern with no wildcard may name any file."""
-    found = {path for path in _walk(root, exclude) if _matches(path, include)}
-    for pattern in include:
-        path = PurePosixPath(pattern)
-        if not path.is_absolute() and ".." not in path.parts and (root / path).is_file():
-            found.add(str(path))
-    return sorted(path for path in found if not _matches(path, exclude))
+def find_sources(
+    root: Path, include: Sequence[str], exclude: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """The matching files to keep, and the files and folders held back, relative to `root`.
+
+    A pattern with no wildcard may name any file.
+    """
+    named = {
+        str(path)
+        for path in map(PurePosixPath, include)
+        if not path.is_absolute() and ".." not in path.parts and (root / path).is_file()
+    }
+    kept, held_back = [], set()
+    for path in named | {path for path in _walk(root, exclude) if _matches(path, include)}:
+        if _matches(path, exclude):
+            continue
+        if path not in named and (private := _private_part(root, path)):
+            held_back.add(private)
+        else:
+            kept.append(path)
+    return sorted(kept), sorted(held_back)
 
 
 def pack(root: Path, paths: Sequence[str], archive: Path) -> list[str]:
@@ -46,7 +70,6 @@ def pack(root: Path, paths: Sequence[str], archive: Path) -> list[str]:
 
 
 def _walk(root: Path, exclude: Sequence[str]) -> Iterator[str]:
-    """Links are passed over, since they may lead out of the project."""
     for folder, folders, names in os.walk(root):
         here = Path(folder)
         place = PurePosixPath(here.relative_to(root).as_posix())
@@ -54,11 +77,33 @@ def _walk(root: Path, exclude: Sequence[str]) -> Iterator[str]:
         if here != root and (is_foreign or _matches(str(place), exclude)):
             folders.clear()
             continue
-        folders[:] = [name for name in folders if not _is_any(name, _PRIVATE + _FOREIGN_FOLDERS)]
-        for name in names:
-            file = here / name
-            if not _is_any(name, _PRIVATE) and file.is_file() and not file.is_symlink():
-                yield str(place / name)
+        folders[:] = [
+            name
+            for name in folders
+            if not _is_any(name, _FOREIGN_FOLDERS) or os.path.isfile(here / name / "__init__.py")
+        ]
+        yield from (str(place / name) for name in names if os.path.isfile(here / name))
+
+
+def _private_part(root: Path, path: str) -> str | None:
+    """The file, or the folder around it, that a wildcard must not take."""
+    parts = path.split("/")
+    for depth, part in enumerate(parts, 1):
+        if _is_any(part, _PRIVATE):
+            return "/".join(parts[:depth]) + "/" * (depth < len(parts))
+    if (root / path).is_symlink():  # it may lead out of the project
+        return path
+    if not any(_is_any(part, _SUSPECT) for part in parts):
+        return None
+    return None if _is_any(parts[-1], _CODE) and not _spells_a_secret(root / path) else path
+
+
+def _spells_a_secret(file: Path) -> bool:
+    try:
+        with file.open(encoding="utf-8", errors="replace") as source:
+            return secrets.is_in_code(source.read(MOST_FILE_BYTES))
+    except OSError:  # `pack` names the unreadable files
+        return False
 
 
 def _is_any(name: str, patterns: Sequence[str]) -> bool:

@@ -33,7 +33,8 @@ class RunInfo(Probe):
         config: A mapping, dataclass, `Namespace` or `DictConfig`; in Lightning, the module's
             `hparams` by default. Values under keys that look secret are masked.
         backup: Globs for the files to keep as the zip file `run/source`, or True for the Python
-            code. No wildcard takes hidden files such as `.env`, keys or credentials.
+            code. No wildcard takes hidden files such as `.env`, keys or credentials; a note
+            names those that it held back.
         exclude: Globs for files and folders to leave out of the backup.
         root: The project's folder, for git and the backup. The working directory by default.
     """
@@ -92,9 +93,15 @@ class RunInfo(Probe):
         return Text(self.tag(self.kind, name), "\n".join(lines))
 
     def _back_up(self, target: Target, root: Path) -> Iterator[Record]:
-        paths = sources.find_sources(root, self._include, self._exclude)
+        paths, held_back = sources.find_sources(root, self._include, self._exclude)
+        if held_back:
+            target.note(
+                f"{type(self).__name__}: the backup holds back what is hidden, is a link or looks "
+                f"private: {', '.join(held_back)}. To keep such a file, give its path in backup=."
+            )
         if not paths:
-            self.tell(target, f"no file under {root} matches backup={list(self._include)}.")
+            which = "other file" if held_back else "file"
+            self.tell(target, f"no {which} under {root} matches backup={list(self._include)}.")
             return
         self._scratch = tempfile.TemporaryDirectory(prefix="layerscope-")
         archive = Path(self._scratch.name, "source.zip")
