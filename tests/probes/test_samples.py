@@ -151,10 +151,43 @@ def test_a_layer_is_read_before_a_write_in_place():
     assert first_tile(found["output/1"]).std(axis=(0, 1)).max() == 0
 
 
-def test_values_that_are_not_finite_are_drawn():
-    broken = torch.full((2, 1, 16, 16), torch.nan)
-    for kind in ("image", "sigmoid", "classes", "channels", "spectrogram"):
-        assert shown(broken, broken / 0, kinds={"*": kind})["output/0"].pixels.dtype == np.uint8
+def striped(record):
+    return np.any(
+        [(record.pixels == c).all(axis=2) for c in [(255, 31, 61), (255, 255, 0)]], axis=0
+    )
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("kind", ["image", "sigmoid", "classes", "channels", "spectrogram"])
+def test_values_that_are_not_finite_are_striped_counted_and_told(kind, value):
+    output = PHOTO[:1, : 3 if kind in ("image", "classes") else 1].clone()
+    output[..., :32] = value
+    share = f"{output.numel() // 4:,} of {output.numel():,} values are NaN or infinite"
+    with pytest.warns(LayerscopeWarning, match=f"in output/0 at step 0, {share}"):
+        found = shown(PHOTO[:1], output, kinds={"output/0": kind})
+    assert share in found["output/0"].caption
+    assert (striped(found["output/0"]) == (np.arange(SIDE) < 32)).all()
+    assert "NaN" not in found["input/0"].caption
+
+
+def test_one_nan_logit_survives_shrinking_and_a_class_that_is_ruled_out_is_no_fault():
+    logits = PHOTO[:1].clone()
+    logits[:, 0] = -torch.inf
+    options = {"kinds": {"output/0": "classes"}, "max_size": 32}
+    assert not striped(shown(PHOTO[:1], logits, **options)["output/0"]).any()
+    logits[0, 1, 5, 9] = torch.nan
+    with pytest.warns(LayerscopeWarning, match="NaN or infinite"):
+        record = shown(PHOTO[:1], logits, **options)["output/0"]
+    assert np.argwhere(striped(record)).tolist() == [[1, 2]]
+
+
+def test_nan_in_a_sound_is_a_beep():
+    wave = torch.zeros(1, 8000)
+    output = wave.masked_fill(torch.arange(8000) >= 4000, torch.nan)
+    with pytest.warns(LayerscopeWarning, match="4,000 of 8,000 values .* beep"):
+        heard = shown(wave, output, sample_rate=8000)["output/0"].samples[:, 0]
+    assert not heard[:4000].any()
+    assert np.abs(np.fft.rfft(heard)).argmax() == 1000
 
 
 @pytest.mark.parametrize(("data", "inputs"), [(None, ["input/0"]), (PHOTO, [])])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -86,7 +87,23 @@ def guess_layer(tensor: Tensor) -> str:
 
 
 def is_binary(tensor: Tensor) -> bool:
-    return not tensor.is_complex() and bool(((tensor == 0) | (tensor == 1)).all())
+    if tensor.is_complex():
+        return False
+    binary = (tensor == 0) | (tensor == 1)
+    return bool(binary.any()) and bool((binary | tensor.isnan()).all())
+
+
+def count_non_finite(kind: str, tensor: Tensor) -> int:
+    """A logit of -inf only rules out its class, so it does not count where another class wins."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0
+    values = tensor.abs() if tensor.is_complex() else tensor.float()
+    broken = ~values.isfinite()
+    if kind == "classes":
+        channels_last = values.ndim == 4 and layout_of(tuple(values.shape)) == "NHWC"
+        best = values if values.ndim == 3 else values.amax(3 if channels_last else 1, keepdim=True)
+        broken &= ~best.isfinite()
+    return int(broken.sum())
 
 
 def as_maps(tensor: Tensor) -> Tensor:
@@ -101,12 +118,13 @@ def as_maps(tensor: Tensor) -> Tensor:
 
 
 def reduced_maps(kind: str, tensor: Tensor, max_size: int) -> NDArray[Any]:
-    """What a picture of this kind needs, reduced on the tensor's device and then moved."""
+    """What a picture of this kind needs, reduced on the tensor's device and then moved.
+
+    A pixel is not finite if any of the values behind it is not.
+    """
     maps = as_maps(tensor.abs() if tensor.is_complex() else tensor)
     if kind == "classes":
-        step = math.ceil(max(maps.shape[2:]) / max_size)  # averaging would invent classes
-        maps = maps[:, :, ::step, ::step]
-        return (maps.float().argmax(1) if maps.shape[1] > 1 else maps[:, 0]).long().cpu().numpy()
+        return _classes(maps, max_size)
     if kind == "channels":
         return _shrunk(maps[:1, :_MOST_CHANNELS], max(1, max_size // 2))[0]
     if kind == "spectrogram":
@@ -114,7 +132,8 @@ def reduced_maps(kind: str, tensor: Tensor, max_size: int) -> NDArray[Any]:
         return functional.adaptive_avg_pool2d(maps[:, 0].float().cpu(), size).numpy()
     maps = maps[:, : 3 if maps.shape[1] >= 3 else 1]
     if kind == "sigmoid":
-        maps = maps.float().sigmoid()
+        maps = maps.float()
+        maps = maps.sigmoid().where(maps.isfinite(), torch.nan)
     return _shrunk(maps / 255 if maps.dtype == torch.uint8 else maps, max_size)
 
 
@@ -139,6 +158,16 @@ def _is_sound(tensor: Tensor, sample_rate: int | None) -> bool:
     return channels <= 2 and frames >= _SHORTEST_SOUND * sample_rate
 
 
+def _classes(maps: Tensor, max_size: int) -> NDArray[np.float64]:
+    step = math.ceil(max(maps.shape[2:]) / max_size)  # averaging would invent classes
+    some = maps[:, :, ::step, ::step]
+    labels = (some.float().argmax(1) if maps.shape[1] > 1 else some[:, 0]).long().cpu().double()
+    if maps.is_floating_point():
+        broken = (~maps.float().amax(1).isfinite()).float()
+        labels[functional.max_pool2d(broken, step, ceil_mode=True).bool().cpu()] = torch.nan
+    return labels.numpy()
+
+
 def _shrunk(maps: Tensor, max_size: int) -> NDArray[Any]:
     step = math.ceil(max(maps.shape[2:]) / max_size)
     window = (min(step, maps.shape[2]), min(step, maps.shape[3]))
@@ -146,4 +175,5 @@ def _shrunk(maps: Tensor, max_size: int) -> NDArray[Any]:
 
 
 def _within_unit(tensor: Tensor) -> bool:
-    return bool(tensor.min() >= 0) and bool(tensor.max() <= 1)
+    inside = (tensor >= 0) & (tensor <= 1)
+    return bool(inside.any()) and bool((inside | tensor.isnan()).all())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, ClassVar
@@ -44,6 +44,7 @@ class Samples(FixedExamplesProbe):
     """One fixed batch as `input/<key>`, and the model's outputs for it as `output/<key>`.
 
     Images, class maps, spectrograms and waveforms are recognized, and other entries are skipped.
+    NaN and infinity are drawn as red and yellow stripes, or played as a beep, with one warning.
 
     >>> probe = Samples(layer="encoder.conv1", kinds={"depth": "image"})
 
@@ -89,6 +90,7 @@ class Samples(FixedExamplesProbe):
         self._unwritten: list[Record] = []
         self._seen: list[Seen] = []
         self._guesses: dict[str, str] = {}
+        self._broken: set[str] = set()
 
     def _keep(self, target: Target, example: Example) -> None:
         with fixed_randomness(target.model):
@@ -174,10 +176,19 @@ class Samples(FixedExamplesProbe):
             return []
         side, _, key = name.partition("/")
         try:
-            return [self._record(self.tag(side, key), kind, tensor, is_input=side == "input")]
+            record = self._record(self.tag(side, key), kind, tensor, is_input=side == "input")
         except ValueError as error:
             self.tell(target, f"{name} cannot be shown as {kind}: {error}.")
             return []
+        if count := sample_kinds.count_non_finite(kind, tensor):
+            share = f"{count:,} of {tensor.numel():,} values are NaN or infinite"
+            mark = "played as a beep" if kind == "audio" else "drawn as red and yellow stripes"
+            if name not in self._broken:
+                self._broken.add(name)
+                self.tell(target, f"in {name} at step {target.step}, {share}. They are {mark}.")
+            if isinstance(record, Image):
+                record = replace(record, caption=f"{record.caption}; {share} (striped)")
+        return [record]
 
     def _record(self, tag: str, kind: str, tensor: Tensor, is_input: bool) -> Record:
         if kind == "audio":
