@@ -102,6 +102,8 @@ def test_without_tracing_a_bad_batch_between_samples_shows_in_the_weights():
     )
     assert (finding.where, finding.step) == ("fc1.weight", 9)
     assert "trace_non_finite=True" in finding.message
+    count = len(list(model.parameters()))
+    assert f"{count} of the model's {count} parameter tensors are affected" in finding.message
 
 
 @pytest.mark.parametrize("front", FRONTS)

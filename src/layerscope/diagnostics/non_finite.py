@@ -82,7 +82,11 @@ class NonFinite(Rule):
     def _in_weights(self, evidence: Evidence, names: list[str]) -> Suspicion:
         name, clean = evidence.by_depth(names)[0], self._last_clean
         what = "NaN" if math.isnan(evidence.weight_norms[name]) else "infinity"
-        seen = f"this weight holds {what} ({len(names)} of the {len(evidence.weight_norms)} do)"
+        seen = f"this weight holds {what}"
+        others = ""
+        if len(names) > 1:
+            total = len(evidence.weight_norms)
+            others = f" In all, {len(names)} of the model's {total} parameter tensors are affected."
         if clean is None:
             advice = " from the start. Check its initialization, or the checkpoint that it is from"
         elif clean.steps_done == evidence.steps_done - 1:
@@ -95,7 +99,7 @@ class NonFinite(Rule):
                 f". All was finite in step {clean.step}, so it began between the samples: run "
                 "again with Diagnostics(trace_non_finite=True) to get the step and the module"
             )
-        return Suspicion(name, f"{seen}{advice}.")
+        return Suspicion(name, f"{seen}{advice}.{others}")
 
     def _in_forward(self, evidence: Evidence, trail: Trail) -> Suspicion | None:
         result = _on(trail) + (
