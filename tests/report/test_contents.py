@@ -10,6 +10,7 @@ from layerscope.runs.snapshot import Snapshot
 from tests.support.run_folders import one_of_each, scalars, summary_of, write_run
 
 RAN = r.Text("diagnostics", "Checked 3 steps.")
+CRASH = "Training ended early at step 15, with RuntimeError: boom."
 
 
 def gathered(frames):
@@ -33,6 +34,43 @@ def gathered(frames):
 )
 def test_health_claims_only_what_was_checked(records, state):
     assert gathered([r.Frame(0, tuple(records), loss=1.0)]).health.state == state
+
+
+def test_a_crash_is_the_verdict_until_the_run_has_gone_on():
+    frames = [r.Frame(0, (RAN,)), r.Frame(15, (r.Text("layerscope/notes", f"A.\n\n{CRASH}"),))]
+    crashed = gathered(frames).health
+    assert (crashed.state, crashed.headline) == ("bad", "Training ended early")
+    assert (crashed.remarks[0], crashed.notes) == (CRASH, ["A."])
+    resumed = contents.gather(Snapshot(write_run([*frames, scalars(30, {"a": 1})], "on"))).health
+    assert (resumed.state, resumed.notes) == ("good", ["A.", CRASH])
+
+
+def test_findings_are_not_repeated_as_notes():
+    found = [r.Finding("dead_units", name, 0, "See x[0] now.") for name in "ab"]
+    notes = r.Text("layerscope/notes", f"{found[0]}\n\n[critic] {found[1]}\n\nOther.")
+    health = gathered([r.Frame(0, (RAN, *found, notes))]).health
+    assert (health.findings, health.notes) == (found, ["Other."])
+
+
+def test_a_heat_map_has_only_the_layers_that_were_measured():
+    frames = [scalars(0, {"parameter_non_finite/a": 3, "gradient_non_finite/a": 3})]
+    frames += [scalars(1, {"gradient_norm/b": 1})]
+    found = gathered(frames)
+    assert [heat_map.rows for heat_map in found.heat_maps] == [["b"], [], []]
+    assert found.health.headline == "Non-finite values were recorded"
+
+
+@pytest.mark.parametrize(
+    ("kind", "counter"),
+    [("parameters", "parameter"), ("gradient_log10", "gradient"), ("tracked", "tracked")],
+)
+def test_steps_with_no_finite_value_stand_among_the_histograms(kind, counter):
+    frames = [r.Frame(s, (r.Histogram(f"{kind}/w", summary_of([s, 9])),)) for s in (0, 2)]
+    frames += [scalars(step, {f"{counter}_non_finite/w": 2}) for step in (1, 3)]
+    [found] = gathered(sorted(frames, key=lambda frame: frame.step)).distributions
+    assert (found.x.tolist(), found.non_finite.tolist()) == ([0, 1, 2, 3], [0, 2, 0, 2])
+    np.testing.assert_array_equal(found.min, [0, math.nan, 2, math.nan])
+    assert found.levels.any(axis=1).tolist() == [True, False, True, False]
 
 
 def test_the_first_non_finite_value_is_named():

@@ -16,6 +16,8 @@ def test_figures_are_saved_inside_their_folder_whatever_the_names():
     for step, value in enumerate([0.0, 1e-300, math.nan, 1.7e308]):
         records = [r.Scalar(f"gradient_norm/{name}", value) for name in names]
         records += [r.Histogram(f"gradients/{name}", summary_of([0, step])) for name in names]
+        if math.isnan(value):  # no value is finite, so there is no histogram
+            records[3] = r.Scalar("gradient_non_finite/fc.weight", 2)
         frames.append(r.Frame(step, (*records, r.Scalar("memory/rss", 1e9)), loss=value))
     write_report(write_run(frames), figures="a/b/figures", tensors=["fc.*", "*bad*"])
 

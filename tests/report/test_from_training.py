@@ -1,5 +1,7 @@
 """The run folder and its report behind a real monitor."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -94,3 +96,26 @@ def test_the_verdict_follows_what_diagnostics_really_did(probe, inputs, updates,
                 optimizer.step()
             monitor.step(loss)
     assert gather(Snapshot(folder.path)).health.state == state
+
+
+def test_a_run_that_has_not_ended_well_is_not_green():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    verdicts = []
+
+    def crash():
+        with layerscope.watch(
+            model, optimizer, [probes.Diagnostics()], [sinks.RunFolder("run")]
+        ) as monitor:
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            monitor.step()
+            monitor.flush()
+            verdicts.append(gather(Snapshot(Path("run"))).health)
+            raise RuntimeError("boom")
+
+    with pytest.raises(RuntimeError, match="boom"):
+        crash()
+    verdicts.append(gather(Snapshot(Path("run"))).health)
+    assert [verdict.state for verdict in verdicts] == ["doubtful", "bad"]
+    assert "RuntimeError: boom" in verdicts[1].remarks[0]

@@ -121,6 +121,42 @@ def test_a_click_on_a_cell_or_a_search_opens_the_histograms(show):
     expect(caption).to_contain_text("step 0 · min -10 · max 10")
 
 
+def test_a_red_cell_opens_its_own_step_or_says_that_it_is_another(show):
+    def frame(step):
+        if step == 161:  # the second of a cell's two steps
+            return scalars(step, {"gradient_norm/w": math.nan, "gradient_non_finite/w": 72})
+        kinds = ["gradients", "parameters"] if step < 100 else ["gradients"]
+        records = [r.Histogram(f"{kind}/w", summary_of([0, 1])) for kind in kinds]
+        return r.Frame(step, (*records, r.Scalar("gradient_norm/w", 1)))
+
+    page = show(map(frame, range(320)))
+    area = page.locator(".heat-map .u-over")
+    area.click(position=place(area, 161 / 320, 0.5))
+    gradients, parameters = page.locator(".distribution .caption").all()
+    expect(gradients).to_have_text("step 161 · no histogram · 72 non-finite")
+    expect(parameters).to_contain_text("No histogram here for step 160; the nearest is step 99")
+    draw_all(page)
+
+
+def test_a_tensor_with_no_histogram_keeps_its_place_in_the_list(show):
+    norms = r.Scalar("parameter_norm/a", math.nan), r.Scalar("parameter_norm/b", 1)
+    page = show([r.Frame(0, (*norms, r.Histogram("parameters/b", summary_of([1]))))])
+    expect(page.locator(".names button")).to_have_text(["a", "b"])
+
+
+def test_ignoring_outliers_keeps_the_first_descent_and_drops_a_spike(show):
+    def loss(step):
+        return 50 if step == 700 else 10 * math.exp(-step / 10) + 0.5 + step % 2 / 10
+
+    page = show(r.Frame(step, (), loss=loss(step)) for step in range(1000))
+    card = page.locator(".loss")
+    card.get_by_label("Log").uncheck()
+    card.get_by_label("Smoothing").fill("0")
+    ink = ink_of(card)
+    height = 1 - np.flatnonzero(ink[:, round(ink.shape[1] * 7 / 999)]).mean() / len(ink)
+    assert height == pytest.approx(0.5, abs=0.08)  # half of the way down from 10.5 at step 7
+
+
 def test_curves_have_statistics_robust_axes_smoothing_and_a_log_switch(show):
     page = show(training())
     card = page.locator(".loss")

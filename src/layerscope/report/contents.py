@@ -14,7 +14,7 @@ from layerscope.report.galleries import Gallery, make_galleries
 from layerscope.runs import schema
 from layerscope.runs.changes import STEP_AXIS
 from layerscope.runs.packs import HISTOGRAM
-from layerscope.runs.snapshot import Series, Snapshot
+from layerscope.runs.snapshot import Entry, Series, Snapshot
 
 # Together with the galleries' budget and the heat maps, these keep the page under 20 MB.
 _TENSOR_POINTS = 250_000
@@ -23,6 +23,7 @@ _HISTOGRAM_BYTES = 3_600_000
 _MOST_POINTS = 4000
 _MOST_CURVES = 8
 _LOG_BYTES = 20_000
+_NOTES = "layerscope/notes"
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,31 +47,21 @@ def gather(snapshot: Snapshot) -> Contents:
     loss_curves = [make_curve(tag, *by_step[tag], _MOST_POINTS // 2) for tag in losses]
 
     histograms = [series for series in snapshot.series if series.kind == HISTOGRAM]
-    distributions = {
-        column.series: make_distribution(column, _HISTOGRAM_BYTES / len(histograms))
-        for column in snapshot.columns(histograms)
-    }
+    distributions = {}
+    for column in snapshot.columns(histograms):
+        series = column.series
+        counter = tags.non_finite_counter(series.tag)
+        counted = by_step.get(counter) if series.axis == STEP_AXIS else None
+        budget = _HISTOGRAM_BYTES / len(histograms)
+        distributions[series] = make_distribution(column, counted, budget)
 
-    findings, statuses, notes, others = [], [], [], []
-    for entry in snapshot.entries:
-        is_status = tags.family(entry.tag) == "diagnostics" and entry.kind in ("finding", "text")
-        if is_status and entry.kind == "text":
-            statuses.append(entry)
-        elif is_status or (entry.tag, entry.kind) == ("layerscope/notes", "text"):
-            record = snapshot.record(entry)
-            findings += [record] if isinstance(record, Finding) else []
-            notes += record.text.split("\n\n") if isinstance(record, Text) else []
-        else:
-            others.append(entry)
-    # Diagnostics says what it will check at the start, so a run with no step has had no check.
-    checked = statuses and snapshot.position.step > statuses[0].x
-    last = snapshot.record(statuses[-1]) if checked else None
-    status = last.text if isinstance(last, Text) else None
+    said = [entry for entry in snapshot.entries if _is_about_health(entry)]
+    others = [entry for entry in snapshot.entries if not _is_about_health(entry)]
 
     return Contents(
         title=_title(snapshot.folder.resolve()),
         facts=_facts(snapshot),
-        health=health.assess(findings, status, list(dict.fromkeys(notes)), by_step),
+        health=_health(snapshot, said, by_step),
         loss=Chart("Loss", STEP_AXIS, "overview", None, loss_curves),
         heat_maps=heat_maps.make_heat_maps(by_step),
         charts=_charts(curves),
@@ -78,6 +69,37 @@ def gather(snapshot: Snapshot) -> Contents:
         galleries=make_galleries(snapshot, others),
         log=_end_of_log(snapshot),
     )
+
+
+def _is_about_health(entry: Entry) -> bool:
+    is_ours = entry.tag == _NOTES or tags.family(entry.tag) == "diagnostics"
+    return is_ours and entry.kind in ("finding", "text")
+
+
+def _health(
+    snapshot: Snapshot, entries: list[Entry], by_step: dict[str, heat_maps.Points]
+) -> health.Health:
+    findings, notes = [], []
+    status = crash = None
+    for entry in entries:
+        record = snapshot.record(entry)
+        if isinstance(record, Finding):
+            findings.append(record)
+        elif isinstance(record, Text) and entry.tag == _NOTES:
+            for note in record.text.split("\n\n"):
+                notes.append(note)
+                if note.startswith(health.ENDED_EARLY):
+                    crash = None if _went_on_after(snapshot, entry) else note
+        # Diagnostics says what it will check at the start, so a run with no step has had no check.
+        elif isinstance(record, Text) and (status or snapshot.position.step > entry.x):
+            status = record.text
+    return health.assess(findings, status, notes, by_step, crash, snapshot.running)
+
+
+def _went_on_after(snapshot: Snapshot, entry: Entry) -> bool:
+    """Whether the run was resumed. One step is no proof: the last records may be that far apart."""
+    later = snapshot.frames[snapshot.frames["id"] > entry.frame]
+    return bool((later["step"] > entry.x + 1).any())
 
 
 def _read_scalars(

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerscope.report import tags, thinning
+from layerscope.report.heat_maps import Points
 from layerscope.runs.snapshot import Column
 
 _BYTES_BESIDE_BINS = 24
@@ -17,7 +18,8 @@ class Distribution:
     """Some of a series' `count` histograms, each over its own range from `min` to `max`.
 
     `levels` has a row of bins for each: 255 × the square root of the count over the row's highest
-    count, and never 0 for a bin that holds a value.
+    count, and never 0 for a bin that holds a value. A step with no finite value has a row of zeros,
+    and NaN for its moments.
     """
 
     tag: str
@@ -33,32 +35,43 @@ class Distribution:
     levels: NDArray[np.uint8]
 
 
-def make_distribution(column: Column, budget_bytes: float) -> Distribution:
-    """Keeps the first and last histograms, and a telling one of each stretch between them."""
-    heads = column.heads
+def make_distribution(column: Column, counted: Points | None, budget_bytes: float) -> Distribution:
+    """Keeps the first and last histograms, and a telling one of each stretch between them.
+
+    `counted` has the numbers of non-finite values, also at the steps that left no histogram.
+    """
+    heads, x = column.heads, column.x
     non_finite = heads["nan"] + heads["posinf"] + heads["neginf"]
+    if counted is not None:
+        missing = ~np.isin(counted[0], x) & (counted[1] > 0)
+        x = np.append(x, counted[0][missing])
+        non_finite = np.append(non_finite, counted[1][missing].astype(non_finite.dtype))
+    gaps = np.full(len(x) - len(heads), np.nan)
+    moments = {name: np.append(heads[name], gaps) for name in ("min", "max", "mean", "std")}
+
     roomy = budget_bytes >= min(len(heads), 100) * (64 + _BYTES_BESIDE_BINS)
     bins = max(1, min(int(heads["bins"].max()), 64 if roomy else 32))
     while bins % 2 == 0 and bins > max(16, heads["numel"].max() / 8):
         bins //= 2  # a small tensor in many bins looks like noise
     steps = int(min(max(budget_bytes / (bins + _BYTES_BESIDE_BINS), 8), _MOST_STEPS))
-    reach = np.where(non_finite, np.inf, np.maximum(-heads["min"], heads["max"]))
-    picks = thinning.telling(reach, thinning.bucket_starts(len(heads), steps))
-    kept = np.unique([0, *picks, len(heads) - 1])
+    reach = np.where(non_finite, np.inf, np.maximum(-moments["min"], moments["max"]))
+    order = x.argsort(kind="stable")
+    picks = thinning.telling(reach[order], thinning.bucket_starts(len(x), steps))
+    kept = order[np.unique([0, *picks, len(x) - 1])]
 
-    counts = np.array([_rebin(c, bins) for c in column.values.take(column.rows[kept]).counts or ()])
+    counts, drawn = np.zeros((len(kept), bins)), kept < len(heads)
+    if drawn.any():
+        found = column.values.take(column.rows[kept[drawn]])
+        counts[drawn] = [_rebin(each, bins) for each in found.counts or ()]
     levels = np.rint(255 * np.sqrt(counts / np.maximum(counts.max(axis=1, keepdims=True), 1e-9)))
     series = column.series
     return Distribution(
         tag=series.tag,
         tensor=tags.tensor_of(series.tag) or series.tag,
         axis=series.axis,
-        count=len(heads),
-        x=column.x[kept],
-        min=heads["min"][kept],
-        max=heads["max"][kept],
-        mean=heads["mean"][kept],
-        std=heads["std"][kept],
+        count=len(x),
+        x=x[kept],
+        **{name: values[kept] for name, values in moments.items()},
         non_finite=non_finite[kept],
         levels=np.maximum(levels, counts > 0).astype(np.uint8),
     )

@@ -140,10 +140,13 @@ def _distribution(axes: Axes, found: Distribution) -> None:
     broken = found.x[found.non_finite > 0]
     axes.vlines(broken, 0.95, 1, _RED, transform=axes.get_xaxis_transform())
     axes.autoscale_view()
-    usual = np.quantile(low, 0.1), np.quantile(high, 0.9)
-    span = usual[1] - usual[0]
-    if 0 < span < (high.max() - low.min()) / 5:  # a spike would flatten all the other steps
-        axes.set_ylim(max(low.min(), usual[0] - span), min(high.max(), usual[1] + span))
+    low, high = low[np.isfinite(low)], high[np.isfinite(high)]
+    if len(low):
+        usual = np.quantile(low, 0.1), np.quantile(high, 0.9)
+        span = usual[1] - usual[0]
+        if 0 < span < (high.max() - low.min()) / 5:  # a spike would flatten all the other steps
+            axes.set_ylim(max(low.min(), usual[0] - span), min(high.max(), usual[1] + span))
+    axes.set_xlim(bounds[0], bounds[-1])
     axes.set_title(_label(found.tag))
 
 

@@ -10,6 +10,7 @@ from layerscope.records import Finding
 from layerscope.report import tags
 from layerscope.report.heat_maps import Points
 
+ENDED_EARLY = "Training ended early"  # how the note about an exception begins
 _MOST_FINDINGS = 200
 _CHECKS_HINDERED = ("Diagnostics", "The optimizer never stepped")  # how such notes begin
 
@@ -35,8 +36,16 @@ def assess(
     status: str | None,
     notes: Sequence[str],
     series: Mapping[str, Points],
+    crash: str | None,
+    running: bool,
 ) -> Health:
-    """`status` is the last line that Diagnostics wrote, and None where it never ran."""
+    """`status` is the last line that Diagnostics wrote, and None where it never ran.
+
+    `crash` is the note about the exception that ended the run, if one did.
+    """
+    # Each finding was also a warning, perhaps after its probe's "[prefix] ".
+    shown = {crash, *map(str, findings)}
+    notes = [n for n in dict.fromkeys(notes) if not {n, n.partition("] ")[2]} & shown]
     evidence = {tag: points for tag, points in series.items() if is_evidence(tag)}
     skips = [x[y > 0] for tag, (x, y) in evidence.items() if tags.family(tag) == "step_skipped"]
     skipped = np.unique(np.concatenate([np.empty(0, np.int64), *skips]))
@@ -48,7 +57,7 @@ def assess(
         if len(steps):
             broken[tag] = steps
 
-    remarks = []
+    remarks = [crash] if crash else []
     if broken:
         first = min(broken, key=lambda tag: (broken[tag].min(), tags.tensor_of(tag) is None))
         count = len(np.unique(np.concatenate(list(broken.values()))))
@@ -62,7 +71,10 @@ def assess(
         remarks.append(f"The first {_MOST_FINDINGS} are listed; load_run(...).findings() has all.")
 
     state: Literal["good", "doubtful", "bad", "unchecked"]
-    if findings:
+    if crash:
+        state, headline = "bad", ENDED_EARLY
+        headline += f", with {_many(len(findings), 'finding')}" if findings else ""
+    elif findings:
         state, headline = "bad", _many(len(findings), "finding")
     elif broken:
         state, headline = "doubtful", "Non-finite values were recorded"
@@ -70,6 +82,8 @@ def assess(
         state, headline = "unchecked", "Health was not checked"
     elif any(note.startswith(_CHECKS_HINDERED) for note in notes):
         state, headline = "doubtful", "The checks were not complete"
+    elif running:
+        state, headline = "doubtful", "No fault so far, but the run is still going or was killed"
     else:
         state, headline = "good", "Diagnostics found no fault"
     if not findings:
@@ -77,7 +91,7 @@ def assess(
             status
             or "Diagnostics saw no training step here. It checks a run when it is among the probes."
         )
-    return Health(state, headline, remarks, list(findings[:_MOST_FINDINGS]), list(notes))
+    return Health(state, headline, remarks, list(findings[:_MOST_FINDINGS]), notes)
 
 
 def _many(count: int, noun: str) -> str:

@@ -75,12 +75,13 @@ def make_heat_maps(series: Mapping[str, Points]) -> list[HeatMap]:
 
 def _make(recipe: _Recipe, families: Mapping[str, Mapping[str, Points]]) -> HeatMap:
     family = next((name for name in recipe.families if name in families), recipe.families[0])
-    measured, marks = families.get(family, {}), families.get(recipe.marks, {})
+    measured = families.get(family, {})
+    marks = {name: m for name, m in families.get(recipe.marks, {}).items() if name in measured}
     steps = np.empty(0, np.int64)
     for x, _ in (*measured.values(), *marks.values()):
         if not np.array_equal(x, steps):
             steps = np.union1d(steps, x)
-    rows = list({**measured, **marks}) if len(steps) else []
+    rows = list(measured) if len(steps) else []
     columns = min(max(_MOST_CELLS // max(len(rows), 1), 20), _MOST_COLUMNS)
     starts = thinning.bucket_starts(len(steps), columns)
     first, last = steps[starts], np.append(steps[starts[1:] - 1], steps[-1:])
@@ -88,7 +89,7 @@ def _make(recipe: _Recipe, families: Mapping[str, Mapping[str, Points]]) -> Heat
     values = np.zeros((len(rows), len(first)))
     states = np.full(values.shape, EMPTY, np.uint8)
     for row, name in enumerate(rows):
-        if name in measured and len(measured[name][0]):
+        if len(measured[name][0]):
             x, y = measured[name]
             cells, cuts = np.unique(np.searchsorted(last, x), return_index=True)
             shown = y[thinning.telling(y, cuts)]

@@ -32,6 +32,12 @@ def tensor_of(tag: str) -> str | None:
     return found[1] if found and not _TOTAL.fullmatch(tag) else None
 
 
+def non_finite_counter(histogram: str) -> str:
+    """The tag of the scalar that counts the non-finite values of a histogram's tensor."""
+    kind, _, name = histogram.partition("/")
+    return f"{kind.removesuffix('_log10').removesuffix('s')}_non_finite/{name}"
+
+
 def is_loss(tag: str) -> bool:
     ours = family(tag) in ("loss_scale", "lr") or _TOTAL.fullmatch(tag)
     return bool(_LOSS.search(tag)) and not ours and section_of(tag) == "scalars"

@@ -39,7 +39,7 @@ function curvePlot(chart, settings, height) {
     const y = Array.from(numbers(curve.y));
     const trend = curve.trend && numbers(curve.trend);
     // One huge spike would hold the average off the chart for hundreds of points.
-    const [low, high] = rangeOf(sortedFinite(y), settings.robust && !log);
+    const [low, high] = curveRange(y, settings.robust && !log);
     const tame = (value, i) =>
       Number.isFinite(value) ? clamp(trend?.[i] ?? value, low, high) : NaN;
     const smoothed =
@@ -51,13 +51,12 @@ function curvePlot(chart, settings, height) {
     return { tag: curve.tag, x: Array.from(numbers(curve.x)), y, smoothed, colour };
   });
   const rangeBetween = (from, to) => {
-    const seen = lines.map(({ x, y }) => y.filter((_, i) => x[i] >= from && x[i] <= to).map(place));
-    const own = seen
-      .map(sortedFinite)
-      .filter((values) => values.length)
-      .flatMap((values) =>
-        values[0] < values.at(-1) ? rangeOf(values, settings.robust) : [values[0]],
-      );
+    const own = lines.flatMap(({ x, y }) => {
+      const seen = y.filter((_, i) => x[i] >= from && x[i] <= to).map(place);
+      const sorted = sortedFinite(seen);
+      if (!(sorted[0] < sorted.at(-1))) return [sorted[0]];
+      return from <= x[0] ? curveRange(seen, settings.robust) : rangeOf(sorted, settings.robust);
+    });
     return rangeOf(sortedFinite(own), false);
   };
   const scale = unitScale(...rangeBetween(-Infinity, Infinity), {

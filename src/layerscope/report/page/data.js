@@ -50,6 +50,21 @@ function nearest(sorted, target) {
   return target - sorted[low] <= sorted[high] - target ? low : high;
 }
 
+/** The range of a curve's values, in their order. How a curve opens is no outlier. */
+function curveRange(values, robust) {
+  let [low, high] = rangeOf(sortedFinite(values), robust);
+  const finite = values.filter(Number.isFinite);
+  const beyond = (value) => Math.max(value - high, low - value, 0);
+  const end = finite.findIndex((value) => !beyond(value));
+  // Unless it is one point, and so far off that it would leave the others less than two pixels.
+  if (end < 1 || (end === 1 && beyond(finite[0]) > 100 * (high - low))) return [low, high];
+  const reach = 2 * beyond(finite[0]);
+  for (const value of finite.slice(0, end).filter((value) => beyond(value) <= reach)) {
+    [low, high] = [Math.min(low, value), Math.max(high, value)];
+  }
+  return [low, high];
+}
+
 /** The range of sorted values. A robust one leaves out those far beyond the middle 90%. */
 function rangeOf(sorted, robust) {
   const count = sorted.length;

@@ -80,7 +80,8 @@ function heatMapCard(map, settings, height, select) {
   const onClick = (u) =>
     u.over.addEventListener("click", (event) => {
       const [row, column] = cellOf(...valuesAt(u, event));
-      select(map.rows[row], (first[column] + last[column]) / 2);
+      const broken = states[row * columns + column] === NON_FINITE;
+      select(map.rows[row], { from: first[column], to: last[column], broken });
     });
 
   const legend = el("div");
@@ -88,14 +89,14 @@ function heatMapCard(map, settings, height, select) {
     const [levels, low, high] = heatLevels(values, states, columns, settings.relative);
     const colour = settings.relative ? BLUE_TO_ORANGE : VIRIDIS;
     const label = (level) => `${settings.relative ? "×" : ""}${formatNumber(10 ** level, 2)}`;
+    const keys = [
+      levels.includes(-Infinity) && legendKey("zero", "zero"),
+      states.includes(NON_FINITE) && legendKey("broken", "non-finite"),
+    ];
     legend.replaceChildren(
-      colourBar(
-        colour,
-        label(low),
-        label(high),
-        levels.includes(-Infinity) && legendKey("zero", "zero"),
-        states.includes(NON_FINITE) && legendKey("broken", "non-finite"),
-      ),
+      levels.some(Number.isFinite)
+        ? colourBar(colour, label(low), label(high), keys)
+        : el(".legend", {}, keys),
     );
     const zero = channelsOf(themeColour("zero"));
     const colourOf = (level) => (level === -Infinity ? zero : colour((level - low) / (high - low)));

@@ -2,25 +2,41 @@
 
 const HISTOGRAM_HEIGHT = 220;
 
-function distributionCard(distribution, settings, step) {
+/** The histogram for the steps that were asked for. For a red cell, a non-finite one there. */
+function histogramFor({ from, to, broken }, data, isThinned) {
+  const middle = (from + to) / 2;
+  const [first, last] = [from, to].map((step) => nearest(data.x, step));
+  const isMatch = (x, i) => (isThinned ? i >= first - 1 && i <= last + 1 : x >= from && x <= to);
+  const spoilt = data.x.filter((x, i) => broken && data.non_finite[i] && isMatch(x, i));
+  return nearest(data.x, spoilt.length ? spoilt[nearest(spoilt, middle)] : middle);
+}
+
+function distributionCard(distribution, settings, asked) {
   const fields = ["x", "min", "max", "mean", "std", "non_finite", "levels"];
   const data = Object.fromEntries(fields.map((name) => [name, numbers(distribution[name])]));
   const steps = data.x.length,
     bins = data.levels.length / steps,
     bounds = cellBounds(data.x);
   const levelsAt = (index) => data.levels.subarray(index * bins, (index + 1) * bins);
-  let shown = step == null ? steps - 1 : cellAt(bounds, step);
+  const isThinned = steps < distribution.count;
+  if (distribution.axis !== "step") asked = null;
+  let shown = asked ? histogramFor(asked, data, isThinned) : steps - 1;
 
   const caption = el("p.caption");
   const single = plotView(HISTOGRAM_HEIGHT, () =>
-    barPlot(levelsAt(shown), data.min[shown], data.max[shown]),
+    Number.isNaN(data.min[shown])
+      ? noHistogram()
+      : barPlot(levelsAt(shown), data.min[shown], data.max[shown]),
   );
   const describe = () => {
     const moments = fields.slice(1, 5).map((name) => `${name} ${formatNumber(data[name][shown])}`);
-    const broken = data.non_finite[shown];
+    const broken = data.non_finite[shown],
+      x = data.x[shown];
+    const isElsewhere = asked && (x < asked.from || x > asked.to);
     caption.replaceChildren(
-      el("b", {}, `${distribution.axis} ${formatCount(data.x[shown])}`),
-      ` · ${moments.join(" · ")}`,
+      isElsewhere ? `No histogram here for step ${formatCount(asked.from)}; the nearest is ` : "",
+      el("b", {}, `${distribution.axis} ${formatCount(x)}`),
+      ` · ${Number.isNaN(data.min[shown]) ? "no histogram" : moments.join(" · ")}`,
       broken ? el("span.bad", {}, ` · ${formatCount(broken)} non-finite`) : "",
     );
   };
@@ -29,6 +45,7 @@ function distributionCard(distribution, settings, step) {
       const index = cellAt(bounds, valuesAt(u, event)[0]);
       if (index === shown) return;
       shown = index;
+      asked = null;
       describe();
       views.get(single).draw();
     });
@@ -53,7 +70,7 @@ function distributionCard(distribution, settings, step) {
     caption,
   );
   node.classList.add("distribution");
-  if (steps < distribution.count) {
+  if (isThinned) {
     node.firstChild.append(
       el("code", {}, `${steps} of ${formatCount(distribution.count)} histograms`),
     );
@@ -85,6 +102,21 @@ function paintDensity(ctx, u, bounds, data, levelsAt, toUnit) {
     ctx.fillStyle = red;
     if (data.non_finite[index])
       ctx.fillRect(xs[index], u.bbox.top, Math.max(width, 3 * dot), 6 * dot);
+    ctx.globalAlpha = 0.25;
+    if (Number.isNaN(low)) ctx.fillRect(xs[index], u.bbox.top, width, u.bbox.height);
+  });
+}
+
+function noHistogram() {
+  const paint = (ctx, { bbox }) => {
+    const font = `${13 * uPlot.pxRatio}px system-ui, sans-serif`;
+    Object.assign(ctx, { font, textAlign: "center", fillStyle: themeColour("bad") });
+    ctx.fillText("NaN or infinity", bbox.left + bbox.width / 2, bbox.top + bbox.height / 2);
+  };
+  return paintedPlot([0, 1], [0, 1], {
+    cursor: { show: false },
+    axes: [{ show: false }, { show: false }],
+    hooks: { draw: [painter(paint)] },
   });
 }
 

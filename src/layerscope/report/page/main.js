@@ -3,10 +3,11 @@
 function healthCard(browser) {
   const { state, headline, remarks, findings, notes } = RUN.health;
   const finding = ({ kind, where, step, message }) => {
+    const steps = { from: step, to: step };
     const place =
       browser.find(where) == null
         ? where
-        : el("button.link", { onclick: () => browser.select(where, step) }, where);
+        : el("button.link", { onclick: () => browser.select(where, steps) }, where);
     return el(
       "li",
       {},

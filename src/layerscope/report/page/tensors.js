@@ -1,13 +1,13 @@
 // The tensor browser: a searchable list in model order, and all charts of the chosen one.
 
-/** The panel's elements, and `select(name, step)`, which also takes a module for its parameter. */
+/** The panel's elements, and `select(name, steps)`, which also takes a module for its parameter. */
 function tensorBrowser() {
   const tensors = new Map();
   const entry = (name) =>
     tensors.get(name) ?? tensors.set(name, { charts: [], distributions: [] }).get(name);
   RUN.heat_maps.forEach((map) => map.rows.forEach(entry));
-  RUN.distributions.forEach((found) => entry(found.tensor).distributions.push(found));
   RUN.charts.forEach((chart) => chart.tensor != null && entry(chart.tensor).charts.push(chart));
+  RUN.distributions.forEach((found) => entry(found.tensor).distributions.push(found));
 
   const names = [...tensors.keys()];
   const settings = { smoothing: 0, log: false, robust: true };
@@ -20,11 +20,11 @@ function tensorBrowser() {
     for (const button of list.children)
       button.ariaCurrent = button.title === chosen ? "true" : null;
   };
-  const show = (name, step) => {
+  const show = (name, steps) => {
     const { charts, distributions } = tensors.get(name);
     heading.textContent = chosen = name;
     detail.replaceChildren(
-      ...distributions.map((found) => distributionCard(found, settings, step)),
+      ...distributions.map((found) => distributionCard(found, settings, steps)),
       el(
         ".grid.small",
         {},
@@ -33,8 +33,8 @@ function tensorBrowser() {
     );
     mark();
   };
-  const choose = (name, step) => {
-    show(name, step);
+  const choose = (name, steps) => {
+    show(name, steps);
     redraw(detail);
   };
   const fill = (found) => {
@@ -58,10 +58,10 @@ function tensorBrowser() {
   });
   const find = (name) =>
     tensors.has(name) ? name : names.find((other) => other.startsWith(`${name}.`));
-  const select = (name, step) => {
+  const select = (name, steps) => {
     search.value = "";
     fill(names);
-    choose(find(name), step);
+    choose(find(name), steps);
     list.scrollTop = (list.querySelector("[aria-current]")?.offsetTop ?? 0) - list.clientHeight / 2;
     showTooltip();
     detail.closest("section").scrollIntoView();
