@@ -4,6 +4,7 @@ import inspect
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.resources import files
 
 import lightning.pytorch as pl
@@ -153,4 +154,5 @@ def test_lightning_cli_takes_yaml_and_flags_and_has_help(monkeypatch, capsys, na
         cli(monkeypatch, f"--trainer.callbacks.help={path}")
     shown = capsys.readouterr().out
     assert all(f".{option}" in shown for option in options)
-    assert "False switches the probe off" in shown
+    if not version("jsonargparse").startswith("4.27."):  # which reads no base class's docstring
+        assert "False switches the probe off" in shown

@@ -206,4 +206,4 @@ def test_without_a_logger_files_go_under_runs_with_the_report_beside_them(tmp_pa
 )
 def test_wrong_arguments(arguments, message):
     with pytest.raises(TypeError, match=message):
-        attach(**{"engine": Engine(print), "model": mlp(), **arguments})
+        attach(**{"engine": Engine(lambda engine, batch: None), "model": mlp(), **arguments})

@@ -149,7 +149,7 @@ def test_the_learning_rate_finder_leaves_no_records(how):
     finder = {"num_training_steps": 14, "update_attr": False}
     extra = [LearningRateFinder(**finder)] if how == "callback" else []
     trainer, sink = trainer_with(
-        [GradientHistograms(every_n_steps=1), EffectiveReceptiveField(), *extra]
+        [GradientHistograms(every_n_steps=1), EffectiveReceptiveField(), *extra], max_epochs=2
     )
     model = Classifier()
     if how == "tuner":
@@ -157,7 +157,10 @@ def test_the_learning_rate_finder_leaves_no_records(how):
         assert sink.frames == []
     trainer.fit(model, loader())
 
-    assert sink.steps(TOTAL) == list(range(6))
+    # In Lightning 2.2 the callback's search uses up the first epoch, with or without layerscope.
+    steps = 6 if how == "callback" and pl.__version__.startswith("2.2.") else 12
+    assert trainer.global_step == steps
+    assert sink.steps(TOTAL) == list(range(steps))
     assert sink.steps("erf/initial") == [0]
 
 

@@ -1,5 +1,6 @@
 """Lightning's and Ignite's own launchers."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,15 @@ from tests.support.events import read_events
 from tests.support.oracle import assert_histogram
 from tests.support.two_ranks import launch, truths
 
+FSDP = pytest.param(
+    "fsdp",
+    marks=pytest.mark.skipif(
+        version("lightning").startswith("2.2."), reason="Lightning 2.2 runs FSDP only on a GPU"
+    ),
+)
 
-@pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "fsdp", "idist"])
+
+@pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", FSDP, "idist"])
 def test_rank_0_writes_the_whole_gradients(launcher, tmp_path):
     launch(tmp_path, Path(__file__).with_name("frameworks.py"), launcher)
 

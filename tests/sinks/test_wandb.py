@@ -1,6 +1,7 @@
 """What the W&B sink stores, and how it fails."""
 
 import multiprocessing
+import os
 import pickle
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import wandb
+from packaging.version import Version
 
 from layerscope.errors import LayerscopeWarning
 from layerscope.records import Artifact, Frame, Histogram, HParams, Image, Points, Scalar, Table
@@ -95,10 +97,19 @@ def test_a_spawned_process_leaves_nothing_waiting():
 
 
 def test_a_disabled_run_takes_everything_and_stores_nothing():
-    with wandb.init(mode="disabled"):
-        sink = WandB()
-        sink.write(Frame(0, (small_graph(), Image("i", np.zeros((2, 2, 3), np.uint8)))))
-        sink.close()
+    """In a process of its own, because W&B 0.19.0 passes the mode on to later runs."""
+    code = """if True:
+        import warnings, numpy as np, wandb
+        from layerscope import LayerscopeWarning, records, sinks
+        from tests.support.frames import small_graph
+        warnings.simplefilter("error", LayerscopeWarning)
+        with wandb.init(mode="disabled"):
+            sink, image = sinks.WandB(), records.Image("i", np.zeros((2, 2, 3), np.uint8))
+            sink.write(records.Frame(0, (small_graph(), image)))
+            sink.close()
+    """
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
     assert not list(Path().rglob("*.json"))
 
 
@@ -157,6 +168,20 @@ def test_what_is_kept_outside_the_history():
     assert (stored.config["lr"], stored.config["amp"]) == (0.2, True)
     assert stored.summary["accuracy"] == 0.5
     assert [[c.path for c in a.manifest.contents] for a in stored.artifacts] == [["a.txt"]] * 2
+
+
+def test_an_offline_table_is_html_where_wandb_would_wait_for_its_server(monkeypatch):
+    monkeypatch.setattr(wandb, "__version__", "0.19.0")
+    stored = written(Table("t", ("a", "b"), (("1", "2"),)))
+    assert "<td>1</td><td>2</td>" in stored.html("t")[0]
+
+
+@pytest.mark.skipif(
+    Version(wandb.__version__) < Version("0.19.11"), reason="offline tables need W&B 0.19.11"
+)
+def test_a_table_is_one_of_wandbs_own():
+    stored = written(Table("t", ("a", "b"), (("1", "2"),)))
+    assert list(stored.values("t", "table-file")) == [0]
 
 
 def test_points():

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from layerscope import summarize, summarize_many
 from layerscope.stats import start_summaries
+from tests.support.dtensors import Shard, distribute_tensor
 
 
 @pytest.mark.parametrize("bins", [0, 513, -1, 2.0, True, "64", None])
@@ -42,11 +43,10 @@ def test_a_lazy_parameter():
 
 
 def test_a_dtensor_is_refused_and_both_remedies_work():
-    tensors = pytest.importorskip("torch.distributed.tensor")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
-        sharded = tensors.distribute_tensor(torch.arange(4.0), mesh, [tensors.Shard(0)])
+        sharded = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)])
         with pytest.raises(TypeError, match=r"DTensor.*full_tensor\(\).*to_local\(\)"):
             summarize(sharded)
         assert summarize(sharded.to_local()).mean == summarize(sharded.full_tensor()).mean == 1.5

@@ -1,8 +1,11 @@
 """Start offline W&B runs, and read their transaction logs back without layerscope."""
 
 import json
+import socket
 import struct
+import time
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,14 @@ from tests.support.events import decode_png, decode_wav, visible_text
 
 _BLOCK, _HEADER = 32768, 7
 _WHOLE, _LAST = 1, 4
+_getaddrinfo = socket.getaddrinfo
+
+
+def _only_this_machine(host, *args, **kwargs):
+    """W&B would retry a failed request for days. It does not catch `pytest.fail`."""
+    if host not in (None, "localhost", "127.0.0.1", "::1"):
+        pytest.fail(f"an offline run looked up {host}")
+    return _getaddrinfo(host, *args, **kwargs)
 
 
 @contextmanager
@@ -25,15 +36,28 @@ def offline_run(directory, **options):
         console="off", disable_git=True, x_disable_stats=True, x_disable_meta=True, silent=True
     )
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_DIR", str(directory))  # for a logger that calls `init` again
         patch.setenv("WANDB_DATA_DIR", str(directory / "staging"))
-        run = wandb.init(dir=directory, mode="offline", settings=settings, **options)
+        patch.setattr(socket, "getaddrinfo", _only_this_machine)
+        run = wandb.init(dir=str(directory), mode="offline", settings=settings, **options)
         try:
             yield run
         finally:
             run.finish()
 
 
+def _wait_until_written(path):
+    """In W&B 0.19.0 the service goes on writing the log after `finish` has returned."""
+    if version("wandb") != "0.19.0":
+        return
+    deadline = time.monotonic() + 60
+    while "writer: Close: closed" not in (path.parent / "logs/debug-internal.log").read_text():
+        assert time.monotonic() < deadline, f"W&B has not closed {path}"
+        time.sleep(0.02)
+
+
 def _records(path):
+    _wait_until_written(path)
     data, at, pending = path.read_bytes(), _HEADER, b""
     while at + _HEADER <= len(data):
         left = _BLOCK - at % _BLOCK

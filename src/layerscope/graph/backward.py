@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from layerscope.graph.builder import Shape, dtype_name
+from layerscope.graph.builder import Shape, dtype_name, shape_of
 from layerscope.graph.recorder import Recorder
 from layerscope.graph.scopes import Call
 from layerscope.hooks.names import join
@@ -19,6 +19,7 @@ class Backward:
         self._parameters = {id(tensor): name for name, tensor in parameters.items()}
         self._scope = scope
         self._stacks: dict[Any, tuple[Call, ...]] = {}
+        self._seen: dict[tuple[Any, int], tuple[Shape, str]] = {}
         recorder.listeners.append(self._claim)
 
     def add(self, results: Iterable[tuple[str, Tensor]]) -> set[str]:
@@ -36,6 +37,10 @@ class Backward:
         return set(nodes.values())
 
     def _claim(self, stack: tuple[Call, ...], tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.grad_fn is not None:
+                gradient = shape_of(tensor), dtype_name(tensor.dtype)
+                self._seen[tensor.grad_fn, tensor.output_nr] = gradient
         pending: list[Any] = [tensor.grad_fn for tensor in tensors]
         while pending:
             function = pending.pop()
@@ -51,11 +56,10 @@ class Backward:
             if parameter := self._parameters.get(id(leaf)):
                 scope, name = parameter.rpartition(".")[0], f"{parameter}.grad"
         else:
-            outputs = [
-                gradient
-                for after, index in function.next_functions
-                for gradient in _gradients_taken(after)[index : index + 1]
-            ]
+            edges = [edge for edge in function.next_functions if edge[0] is not None]
+            outputs = [gradient for edge in edges if (gradient := self._gradient(*edge))]
+            if len(outputs) < len(edges):  # the rest would be taken for the wrong edges'
+                outputs = []
         node = self._recorder.builder.add(
             type(function).__name__,
             name=name,
@@ -66,11 +70,19 @@ class Backward:
         self._recorder.stacks[node] = stack
         return node
 
+    def _gradient(self, function: Any, index: int) -> tuple[Shape, str] | None:
+        """One gradient that a node takes in. torch 2.4 does not tell, but the forward pass may."""
+        if told := _gradients_taken(function)[index : index + 1]:
+            return told[0]
+        if (leaf := getattr(function, "variable", None)) is not None:
+            return tuple(leaf.shape), dtype_name(leaf.dtype)
+        return self._seen.get((function, index))
+
 
 def _gradients_taken(function: Any) -> list[tuple[Shape, str]]:
     """The shape and dtype of each gradient that an autograd node takes in.
 
-    Only a private attribute tells this before the pass has run. Without it the shapes are left out.
+    Only a private attribute tells this before the pass has run.
     """
     try:
         return [(tuple(m.shape), dtype_name(m.dtype)) for m in function._input_metadata]

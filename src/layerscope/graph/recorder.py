@@ -213,8 +213,15 @@ class Recorder:
 
 def _tensors(value: Any) -> list[Tensor]:
     """The tensors in `value`, without the wrappers that `vmap` and `grad` put around them."""
-    unwrap = getattr(torch.func, "debug_unwrap", lambda tensor: tensor)  # from torch 2.7
+    unwrap = getattr(torch.func, "debug_unwrap", _unwrap)
     return [unwrap(tensor) for _, tensor in tensors_in(value)]
+
+
+def _unwrap(tensor: Tensor) -> Tensor:
+    """`torch.func.debug_unwrap` before torch 2.7, which made these private functions public."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def _types(tensors: list[Tensor]) -> dict[str, Any]:

@@ -43,12 +43,23 @@ class Row:
     cells: dict[str, Cell]
 
 
-def rows_of(frame: Frame, passages: Passages) -> Iterator[Row]:
-    """The frame's values in one row, or in several where one would be too large."""
+def takes_tables(run: Any) -> bool:
+    """Early W&B 0.19 asks its server about each table even offline, and waits for an answer."""
+    import wandb
+
+    version = tuple(map(int, re.findall(r"\d+", wandb.__version__)[:3]))
+    return version >= (0, 19, 11) or not run.offline
+
+
+def rows_of(frame: Frame, passages: Passages, *, tables: bool) -> Iterator[Row]:
+    """The frame's values in one row, or in several where one would be too large.
+
+    Without `tables`, a table becomes HTML.
+    """
     axis = STEP_KEY if frame.axis is None else key_of(f"layerscope/{frame.axis.name}")
     cells: dict[str, Cell] = {}
     size = 0
-    for key, cell in _cells(frame, passages):
+    for key, cell in _cells(frame, passages, tables):
         cell_size = 6 * len(key) if not key.isascii() else len(key)
         if isinstance(cell, float):
             cell_size += 30
@@ -63,7 +74,7 @@ def rows_of(frame: Frame, passages: Passages) -> Iterator[Row]:
         yield Row(int(frame.step), axis, int(frame.x), size, cells)
 
 
-def _cells(frame: Frame, passages: Passages) -> Iterator[tuple[str, Cell]]:
+def _cells(frame: Frame, passages: Passages, tables: bool) -> Iterator[tuple[str, Cell]]:
     for record in frame.records:
         match record:
             case Scalar():
@@ -83,7 +94,7 @@ def _cells(frame: Frame, passages: Passages) -> Iterator[tuple[str, Cell]]:
             case Points():
                 yield media_key_of(record.tag), _points_cell(record)
     for tag, said in passages.gather(frame):
-        yield media_key_of(tag), _passages_cell(said)
+        yield media_key_of(tag), _passages_cell(said, tables)
 
 
 def _points_cell(record: Points) -> Cell:
@@ -94,9 +105,9 @@ def _points_cell(record: Points) -> Cell:
     return "points", points.tobytes(), points.shape[1]
 
 
-def _passages_cell(said: list[Passage]) -> Cell:
+def _passages_cell(said: list[Passage], tables: bool) -> Cell:
     match said:
-        case [Table(columns=columns, rows=rows)] if len(set(columns)) == len(columns):
+        case [Table(columns=columns, rows=rows)] if tables and len(set(columns)) == len(columns):
             return "table", [[encodable(text) for text in row] for row in (columns, *rows)]
     return "html", _STYLE + "\n".join(map(_html, said))
 

@@ -22,7 +22,7 @@ from layerscope.sinks.wandb import listening
 from layerscope.sinks.wandb.backlog import Backlog
 from layerscope.sinks.wandb.habits import Habits
 from layerscope.sinks.wandb.history import History
-from layerscope.sinks.wandb.rows import rows_of
+from layerscope.sinks.wandb.rows import rows_of, takes_tables
 
 Counter = Literal["auto", "step", "free"]
 
@@ -69,6 +69,7 @@ class Scheduler:
         log = listening.intercept_log(run, self._on_user_log)
         self._log = log or run.log
         self._history = History(run, self._log)
+        self._takes_tables = takes_tables(run)
         # A worker process may end without running `atexit`, and its parent finishes the run.
         self._can_wait_for_finish = (
             listening.call_before_finish(run, self._on_finish)
@@ -81,7 +82,7 @@ class Scheduler:
     def add(self, frame: Frame) -> None:
         """Queue a frame's values, and log what can safely be logged."""
         with self._lock:
-            for row in rows_of(frame, self._passages):
+            for row in rows_of(frame, self._passages, tables=self._takes_tables):
                 self._backlog.push(row)
                 self._history.count_keys(row)
             self.advance(frame.step, frame.epoch)
