@@ -149,7 +149,7 @@ def long_run(folder: Path, device: str, steps: int) -> None:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--long-run", type=int, default=10_000, help="steps; 0 leaves it out")
     options = parser.parse_args(arguments)
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")

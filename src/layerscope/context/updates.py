@@ -26,6 +26,7 @@ _LONGEST_RUN = 16  # neighbouring values in a sample: one cache line of float32
 _VALUES_A_PLACE = 1024
 _FEWEST_PLACES = 1024
 _BLOCK = 2**18  # values compared at a time
+_CPU_BLOCK = 2**15  # there, they should stay in the cache
 
 
 class Update(NamedTuple):
@@ -155,7 +156,7 @@ def _blocks(tensors: dict[str, Tensor], limit: int) -> list[list[str]]:
     for name, tensor in tensors.items():
         kind = (tensor.device, tensor.dtype)
         names, size = filling.get(kind, ([], _BLOCK))
-        if size >= _BLOCK:
+        if size >= (_CPU_BLOCK if tensor.is_cpu else _BLOCK):
             names, size = [], 0
             blocks.append(names)
         names.append(name)
@@ -173,26 +174,28 @@ def _sample(tensors: list[Tensor], limit: int) -> Tensor:
 def _spread_sample(tensor: Tensor, size: int) -> Tensor:
     # Going by the order in memory saves a copy of a channels-last or transposed weight.
     ordered = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    positions = _positions(tensor.numel(), size, tensor.device)
+    places, run = _places(tensor.numel(), size, tensor.device)
     if ordered.is_contiguous():
-        return ordered.view(-1).index_select(0, positions)
-    return ordered.take(positions)
+        return ordered.view(-1).unfold(0, run, run).index_select(0, places).view(-1)
+    return ordered.take(places.unsqueeze(1) * run + torch.arange(run, device=tensor.device)).view(
+        -1
+    )
 
 
 @lru_cache(maxsize=64)
-def _positions(numel: int, size: int, device: torch.device) -> Tensor:
+def _places(numel: int, size: int, device: torch.device) -> tuple[Tensor, int]:
     """A run at a random place in each of many equal stretches: even strides would hit one column.
 
-    Each place costs a cache miss, so a smaller tensor has fewer places and longer runs.
+    Each place costs a cache miss, so a smaller tensor has fewer places and longer runs. Returns the
+    places, counted in runs, and a run's length.
     """
     run = _LONGEST_RUN
     while run > 1 and (numel > _VALUES_A_PLACE * size // run or size // run < _FEWEST_PLACES):
         run //= 2
     places = size // run
     bounds = np.arange(places + 1, dtype=np.int64) * (numel // run) // places
-    starts = np.random.default_rng(0).integers(bounds[:-1], bounds[1:]) * run
-    chosen = (starts[:, None] + np.arange(run)).ravel()
-    return torch.from_numpy(chosen).to(device, non_blocking=True)
+    chosen = np.random.default_rng(0).integers(bounds[:-1], bounds[1:])
+    return torch.from_numpy(chosen).to(device, non_blocking=True), run
 
 
 def _to_lists(tensors: list[Tensor]) -> list[Any]:

@@ -13,6 +13,9 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from layerscope.stats.rows import (
@@ -38,8 +41,10 @@ if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
 
 Array = NDArray[Any]
 
-_RUN = 512  # values that go through one loop and then the next, while they are in the L1 cache
+_RUN = 256  # values that go through one loop and then the next, while they are in the L1 cache
 _LANES = 8  # copies of the counters, so that a run of equal values does not wait on one address
+_AHEAD = 2048  # values
+_LINE = 16  # float32 values in a cache line
 _PAIR_LANES = 4
 _MOST_PAIR_BINS = 64  # the counters for pairs must stay near the L1 cache
 _FEWEST_FOR_PAIRS = 1 << 16  # values, which pay for adding those counters up
@@ -57,6 +62,24 @@ def _kernel(function: Callable[..., Any]) -> Any:
 def _add(total: float, term: float) -> float:
     """The only arithmetic that the compiler may reorder, which it must to vectorize a sum."""
     return total + term
+
+
+@intrinsic
+def _prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Start to load `array[index]`, which may lie past the end.
+
+    The processor's own prefetcher stalls whenever a kernel turns from reading to counting.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = context.make_array(array)(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        flags = [cgutils.int32_t(flag) for flag in (0, 2, 1)]  # for reading, into L2, as data
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *(flag.type for flag in flags)])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, *flags])
+
+    return numba.void(array, numba.intp), generate
 
 
 @_kernel
@@ -169,15 +192,17 @@ def _count_in_pairs(
     bins, half = counts.size, _RUN // 2
     last, width = np.uint32(bins - 1), np.uint32(bins)
     for start in range(0, values.size, _RUN):
-        run = values[start : start + _RUN]
-        for i in range(_RUN):
-            # Unsigned, so that a value that changes under us cannot lead outside `pairs`.
-            slots[i] = min(np.uint32(np.int32((np.float64(run[i]) - origin) * factor)), last)
+        front, back = values[start : start + half], values[start + half : start + _RUN]
         for i in range(half):
-            slots[i] = (slots[i] * width + slots[half + i]) * _PAIR_LANES + (i % _PAIR_LANES)
+            # Unsigned, so that a value that changes under us cannot lead outside `pairs`.
+            x = min(np.uint32(np.int32((np.float64(front[i]) - origin) * factor)), last)
+            y = min(np.uint32(np.int32((np.float64(back[i]) - origin) * factor)), last)
+            slots[i] = np.uint32(x * width + y)
         for i in range(half // 8):
+            _prefetch(values, start + _AHEAD + i * _LINE)
             for j in range(8):
-                pairs[slots[np.uint64(i * 8 + j)]] += np.uint32(1)
+                slot = np.uint64(slots[np.uint64(i * 8 + j)] * _PAIR_LANES + j % _PAIR_LANES)
+                pairs[slot] += np.uint32(1)
     for first in range(bins):
         for second in range(bins):
             total = 0
