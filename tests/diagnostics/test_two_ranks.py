@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from tests.diagnostics.runs import places
+from tests.support.dtensors import needs_fsdp2
 from tests.support.two_ranks import launch
 
-WRAPPERS = ("ddp", "fsdp2")
+WRAPPERS = ("ddp", pytest.param("fsdp2", marks=needs_fsdp2))
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,12 @@ def test_one_ranks_bad_batch_ends_both(agreed, wrapper, action):
 
 
 @pytest.mark.parametrize(
-    "case", [("ddp", "dead"), ("fsdp2", "dead"), ("ddp", "rank 0 samples more")]
+    "case",
+    [
+        ("ddp", "dead"),
+        pytest.param(("fsdp2", "dead"), marks=needs_fsdp2),
+        ("ddp", "rank 0 samples more"),
+    ],
 )
 def test_a_dead_layer_stops_both(agreed, case):
     assert places(agreed[case]["findings"]) == [("dead_units", "fc1")]

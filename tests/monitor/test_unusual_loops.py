@@ -1,5 +1,6 @@
 """Loops that edit gradients, export the model, change their optimizer or forget a call."""
 
+import gc
 import warnings
 
 import lightning.pytorch as pl
@@ -178,3 +179,22 @@ def test_ignites_learning_rate_finder_leaves_no_records():
         finding.run(loop.data)
     engine.run(loop.data)
     assert loop.sink.steps(TOTAL) == [1, 2, 4]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was_also_after_an_error(enabled):
+    class Breaks(probes.GradientHistograms):
+        def measure(self, step):
+            raise ZeroDivisionError
+
+    loop = Loop()
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with loop.watch(probes=[Breaks(strict=True)]) as monitor:
+            loop.train(loop.data[0])
+            assert gc.isenabled() == enabled
+            with pytest.raises(ZeroDivisionError):
+                monitor.step()
+            assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

@@ -163,6 +163,12 @@ def test_beside_lightnings_logger_rows_are_live_and_carry_its_key(log_every, eve
     assert all(row[KEY] == row["layerscope/step"] for row in stored.rows if "norm" in row)
 
 
+def test_the_first_steps_wait_for_rows_with_their_own_value_of_lightnings_key():
+    stored, _ = lightning(3, 2, 24)
+    rows = [row for row in stored.rows if "norm" in row]
+    assert [row[KEY] for row in rows] == [row["layerscope/step"] for row in rows]
+
+
 def test_lightning_with_a_late_picture_at_the_global_step():
     def picture(run, step):
         if step == 99:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from layerscope.context.activations import Activations
 from layerscope.context.batch import Batch
+from layerscope.context.collector import collector_paused
 from layerscope.context.gradients import Gradients
 from layerscope.context.ranks import Alone
 from layerscope.context.reader import Reader
@@ -172,6 +173,7 @@ class Step:
         if self.loss_scale is None:
             self.loss_scale = loss_scale(self.target.scaler)
 
+    @collector_paused()
     def _moment(self, tell: Callable[[Reader, Batch], None], *, weights: bool) -> None:
         if self.target.sharded or not self._list_is_fresh:
             self._parameters = None  # FSDP swaps parameters, and lazy modules make theirs

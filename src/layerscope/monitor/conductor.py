@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from layerscope.context.collector import collector_paused
 from layerscope.context.ranks import rank_and_world_size
 from layerscope.context.target import Target
 from layerscope.context.tracked import Tracking
@@ -194,11 +195,7 @@ class Conductor:
             self.tally.show(observer.target)
             observer.end_batch(partial(loss, subject))
             if observer.window_is_over if ends_step is None else ends_step:
-                value = None
-                try:
-                    value = observer.end_step()
-                finally:  # a finding that raises is written first
-                    self._write(observer, self.step, value)
+                self._end_step(observer)
         # A resume supersedes the records past the stored position, so it must keep up with them.
         if (now := time.monotonic()) - self._advanced > _ADVANCE_SECONDS or self._has_written:
             self._advanced, self._has_written = now, False
@@ -303,6 +300,14 @@ class Conductor:
             resumed = self._resumed and BatchCount(target.steps_done, self._resumed.per_epoch)
             self._observers[subject] = Observer(target, subject.slots, resumed, self, self.tracking)
         self._observers[subject].start(slots)
+
+    @collector_paused()
+    def _end_step(self, observer: Observer) -> None:
+        loss = None
+        try:
+            loss = observer.end_step()
+        finally:  # a finding that raises is written first
+            self._write(observer, self.step, loss)
 
     def _between_steps(self, observer: Observer, moment: str | None) -> None:
         """Call a probe method whose records belong to the last step that ended."""

@@ -12,7 +12,7 @@ SCALES = ("linear", "log")
 
 
 class Piece(NamedTuple):
-    """Some of a key's values: a detached, dense tensor that is not empty."""
+    """Some of a key's values: a dense tensor that is not empty, and builds no autograd graph."""
 
     owner: int  # the position of the key
     tensor: Tensor
@@ -38,9 +38,9 @@ def pieces_of(owner: int, key: object, values: object) -> list[Piece]:
         with torch.inference_mode(values.is_inference()):
             return _unpacked(owner, key, values.detach())
     numel = values.numel()
-    return (
-        [Piece(owner, values.detach() if values.requires_grad else values, numel)] if numel else []
-    )
+    if values.requires_grad and torch.is_grad_enabled():
+        values = values.detach()
+    return [Piece(owner, values, numel)] if numel else []
 
 
 def _unpacked(owner: int, key: object, tensor: Tensor) -> list[Piece]:

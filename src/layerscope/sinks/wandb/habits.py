@@ -45,6 +45,10 @@ class Habits:
         lasted = self.keyed_rows >= _CONVINCING_ROWS or epoch > self.first_keyed_epoch
         return self.plots_against_key and lasted
 
+    def will_soon_leave_room(self, step: float) -> bool:
+        """Whether `leaves_room` is false only because the run has just begun."""
+        return 2 * self.counter <= step < 5 * _SPARE_ROWS
+
     def leaves_room(self, counter: int, step: int) -> bool:
         """Whether one more row spares a later `log(step=global_step)`, common for pictures.
 

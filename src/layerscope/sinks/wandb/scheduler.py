@@ -152,7 +152,10 @@ class Scheduler:
             if isinstance(their_step, Real) and not self._habits.passes_step:
                 self._catch_up(float(their_step))
                 is_in_step = self._backlog and self._backlog.step == their_step
-                if not (is_in_step or self._habits.ignores_counter(self._epoch)):
+                may_be_late = self._habits.ignores_counter(
+                    self._epoch
+                ) and not self._habits.will_soon_leave_room(float(their_step))
+                if not (is_in_step or may_be_late):
                     return  # it may yet get a row of its own, with the right value of that key
             if self._backlog and not self._open_row_is_used:
                 self._put(None, commit=False, theirs=data)
