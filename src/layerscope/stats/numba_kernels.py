@@ -199,7 +199,7 @@ def _count_in_pairs(
             y = min(np.uint32(np.int32((np.float64(back[i]) - origin) * factor)), last)
             slots[i] = np.uint32(x * width + y)
         for i in range(half // 8):
-            _prefetch(values, start + _AHEAD + i * _LINE)
+            _prefetch(values, start + _AHEAD + i * _LINE)  # type: ignore[call-arg]
             for j in range(8):
                 slot = np.uint64(slots[np.uint64(i * 8 + j)] * _PAIR_LANES + j % _PAIR_LANES)
                 pairs[slot] += np.uint32(1)
