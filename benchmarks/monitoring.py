@@ -86,8 +86,11 @@ def sampled_step(folder: Path, device: str, rounds: int) -> None:
         here = folder / make.__name__
         here.mkdir()
         with ExitStack() as stack:
-            run = stack.enter_context(wandb.init(dir=here, settings=wandb.Settings(silent=True)))
-            to_wandb = sinks.WandB(run, counter="auto")
+            settings = wandb.Settings(silent=True, console="off")
+            run = stack.enter_context(wandb.init(dir=here, settings=settings))
+            # In a shared run, or with rows that wait, our logging would fall into another's turn.
+            own = stack.enter_context(wandb.init(dir=here, settings=settings, reinit="create_new"))
+            to_wandb = sinks.WandB(own, counter="free")
             work = {
                 "plain": Training(make, device).step,
                 "ours": ours(stack, Training(make, device), sinks.TensorBoard(here / "ours")),
@@ -97,6 +100,7 @@ def sampled_step(folder: Path, device: str, rounds: int) -> None:
             }
             clock = time.process_time if device == "cpu" else time.perf_counter
             times = interleaved(work, rounds, device, clock)
+            assert own.step > rounds, "some of our rows were not logged in their turn"
         plain = times.pop("plain")
         added = {name: seconds - plain for name, seconds in times.items()}
         print(f"\n{label}: a plain step takes {plain * 1e3:.0f} ms")

@@ -79,7 +79,7 @@ def measure(make: Callable, options: argparse.Namespace, folder: str) -> None:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=8, help="images; half as many texts")
     options = parser.parse_args(arguments)
     torch.set_num_threads(1)

@@ -7,6 +7,7 @@ Both take a flat float32 or float64 array, in which piece `i` runs from `offsets
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from layerscope.stats import rows
@@ -14,6 +15,8 @@ from layerscope.stats.quiet import quietly
 from layerscope.stats.rows import Floats, Integers
 
 Array = NDArray[Any]
+
+_DOT = 4096  # values in one dot product: too few for BLAS to start threads
 
 
 @quietly
@@ -73,7 +76,7 @@ def _moments(values: Array, sizes: Integers, low: Floats, high: Floats) -> Float
         if attempt:
             work -= _for_each_value(mean, sizes)
         shift = np.add.reduceat(work, starts) / sizes
-        squares = np.add.reduceat(np.square(work, out=work), starts)
+        squares = _sums_of_squares(work, starts)
         mean, variance = mean + shift, np.maximum(squares / sizes - shift * shift, 0.0)
         if (shift * shift <= rows.CANCELLATION * variance).all():
             break
@@ -81,10 +84,21 @@ def _moments(values: Array, sizes: Integers, low: Floats, high: Floats) -> Float
     return np.array([low, high, mean / gain, np.sqrt(variance) / gain, norm / gain]).T
 
 
+def _sums_of_squares(work: Floats, starts: Integers) -> Floats:
+    if starts.size > 1 or work.size % _DOT:
+        return np.add.reduceat(np.square(work, out=work), starts)
+    return (work.reshape(-1, 1, _DOT) @ work.reshape(-1, _DOT, 1)).sum().reshape(1)
+
+
 def _count_in_pairs(slots: Array, size: int) -> Integers:
     """Counting is the slow step, and reading two one-byte slots as one number halves it."""
     even = slots.size - slots.size % 2
-    pairs = np.bincount(slots[:even].view(np.uint16), minlength=256 * size)
+    # Torch counts without widening them first, but would start its threads in each of ours.
+    if size <= 128 and torch.get_num_threads() == 1:
+        codes = torch.from_numpy(slots[:even].view(np.int16))
+        pairs = torch.bincount(codes, minlength=256 * size).numpy()
+    else:
+        pairs = np.bincount(slots[:even].view(np.uint16), minlength=256 * size)
     pairs = pairs.reshape(size, 256)[:, :size]
     return pairs.sum(0) + pairs.sum(1) + np.bincount(slots[even:], minlength=size)
 
