@@ -53,7 +53,8 @@ def plan(pieces: Sequence[Piece], bins: int, scale: str) -> list[Block]:
     for piece in pieces:
         if piece.numel > _SMALL:
             in_place = KERNELS.fast and is_ready(piece.tensor, scale)
-            parts = cut(piece, 4 * BLOCK if in_place else BLOCK)
+            is_narrow = KERNELS.fast and scale == "linear" and piece.tensor.itemsize <= 2
+            parts = cut(piece, 4 * BLOCK if in_place or is_narrow else BLOCK)
             blocks += [Block([part], scale, in_place) for part in parts]
             continue
         dtype = piece.tensor.dtype

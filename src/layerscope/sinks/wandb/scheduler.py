@@ -15,6 +15,7 @@ from numbers import Real
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
+from layerscope.context.collector import collector_paused
 from layerscope.errors import describe, warn
 from layerscope.records import Frame
 from layerscope.sinks.texts import Passages
@@ -190,6 +191,7 @@ class Scheduler:
                 place = max(place, self._backlog.step)
             self._put(place if place > self._counter else None, commit=True)
 
+    @collector_paused()
     def _put(
         self, place: int | None, commit: bool, theirs: Mapping[str, Any] | None = None
     ) -> None:
