@@ -135,7 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--threads", type=int, default=1, help="torch's CPU threads (default 1)")
-    parser.add_argument("--rounds", type=int, default=7, help="timed calls of each (default 7)")
+    parser.add_argument("--rounds", type=int, default=9, help="timed calls of each (default 9)")
     parser.add_argument("--only", choices=["speed", "scaling", "memory"], help="run one part")
     args = parser.parse_args()
     if torch.device(args.device).type == "cuda" and not torch.cuda.is_available():

@@ -53,8 +53,7 @@ def plan(pieces: Sequence[Piece], bins: int, scale: str) -> list[Block]:
     for piece in pieces:
         if piece.numel > _SMALL:
             in_place = KERNELS.fast and is_ready(piece.tensor, scale)
-            is_narrow = KERNELS.fast and scale == "linear" and piece.tensor.itemsize <= 2
-            parts = cut(piece, 4 * BLOCK if in_place or is_narrow else BLOCK)
+            parts = cut(piece, 4 * BLOCK if in_place else _copied_at_a_time(piece, scale))
             blocks += [Block([part], scale, in_place) for part in parts]
             continue
         dtype = piece.tensor.dtype
@@ -64,6 +63,13 @@ def plan(pieces: Sequence[Piece], bins: int, scale: str) -> list[Block]:
             blocks.append(Block(waiting.pop(dtype), scale))
             filled[dtype] = 0
     return blocks + [Block(group, scale) for group in waiting.values()]
+
+
+def _copied_at_a_time(piece: Piece, scale: str) -> int:
+    """Larger blocks are faster, where their copies and temporaries leave room for them."""
+    if KERNELS.fast and scale == "linear" and piece.tensor.itemsize <= 2:
+        return 4 * BLOCK
+    return 2 * BLOCK if torch.get_num_threads() == 1 else BLOCK
 
 
 def summarize(blocks: Sequence[Block], totals: Integers) -> tuple[Layout, Floats]:
