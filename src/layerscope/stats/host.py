@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 BLOCK = 1 << 18  # elements: small enough for the cache, large enough to hide Python's overhead
 _SMALL = BLOCK // 16  # up to here, copying a piece next to others costs less than a call of its own
-_COPIES_AT_ONCE = 4  # blocks that may hold memory of their own at the same time
+_COPIES_AT_ONCE = 3  # blocks that may hold memory of their own at the same time
 
 
 class Block:
@@ -67,9 +67,9 @@ def plan(pieces: Sequence[Piece], bins: int, scale: str) -> list[Block]:
 
 def _copied_at_a_time(piece: Piece, scale: str) -> int:
     """Larger blocks are faster, where their copies and temporaries leave room for them."""
-    if KERNELS.fast and scale == "linear" and piece.tensor.itemsize <= 2:
-        return 4 * BLOCK
-    return 2 * BLOCK if torch.get_num_threads() == 1 else BLOCK
+    if scale != "linear" or piece.tensor.itemsize > 4 or piece.tensor.is_complex():
+        return BLOCK
+    return 4 * BLOCK if KERNELS.fast and piece.tensor.itemsize <= 2 else 2 * BLOCK
 
 
 def summarize(blocks: Sequence[Block], totals: Integers) -> tuple[Layout, Floats]:
