@@ -164,6 +164,8 @@ def test_a_new_engine_closes_what_an_interrupted_one_left_on_the_model():
         ignite.attach(engine, loop.model, loop.optimizer, logger=MemorySink())
     with pytest.raises(KeyboardInterrupt):
         first.run(loop.data)
+    del first
+    gc.collect()
     assert loop.model._forward_hooks
     second.run(loop.data)
     assert not loop.model._forward_hooks

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
-from weakref import WeakSet
 
 from torch import Tensor
 
 from layerscope.context.ranks import rank_and_world_size
 from layerscope.errors import missing_extra
-from layerscope.monitor.conductor import Conductor
+from layerscope.monitor.conductor import Conductor, running_conductors
 from layerscope.monitor.monitor import Monitor
 from layerscope.monitor.schedule import BatchCount
 from layerscope.records import Position
@@ -19,19 +18,28 @@ try:
 except ModuleNotFoundError as error:
     raise missing_extra("pytorch-ignite", "ignite") from error
 
-_drivers: "WeakSet[Driver]" = WeakSet()
+
+class _EngineConductor(Conductor):
+    """After a crash its hooks keep it alive, even once the engine is gone."""
+
+    is_starting = True
+
+    def models(self) -> set[int]:
+        return {id(subject.model) for subject in self.attachments.subjects}
+
+    def abandon(self) -> None:
+        self.finish(failed=True)
+        self.is_starting = True
 
 
 class Driver:
     """Never listens to `EXCEPTION_RAISED`: any handler for it swallows the user's exception."""
 
     def __init__(self) -> None:
-        self.conductor = Conductor()
+        self.conductor = _EngineConductor()
         self.monitor = Monitor(self.conductor)
         self._handles: list[Any] = []
-        self._is_starting = True
         self._is_finding_rate = False
-        _drivers.add(self)
 
     def listen(self, engine: Any) -> None:
         if self._handles or self.conductor.disabled:
@@ -47,23 +55,23 @@ class Driver:
             Events.COMPLETED: self._completed,
         }
         self._handles = [engine.add_event_handler(*item) for item in handlers.items()]
-        self._is_starting = True
+        self.conductor.is_starting = True
 
     def stop_listening(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
     def _started(self, engine: Any) -> None:
-        models = self._models()
-        for driver in list(_drivers):  # what a crash has left, also on an earlier engine
-            if driver is self or (driver.conductor.has_open_step and driver._models() & models):
-                driver.conductor.finish(failed=True)
-                driver._is_starting = True
+        self.conductor.abandon()  # what a crash has left, here or on an earlier engine
+        for other in running_conductors():
+            if (
+                isinstance(other, _EngineConductor)
+                and other.has_open_step
+                and other.models() & self.conductor.models()
+            ):
+                other.abandon()
         self._is_finding_rate = _has_rate_finder(engine)
         self.conductor.journal.postpone()
-
-    def _models(self) -> set[int]:
-        return {id(subject.model) for subject in self.conductor.attachments.subjects}
 
     def _epoch_started(self, engine: Any) -> None:
         self.conductor.between_epochs = False
@@ -73,8 +81,8 @@ class Driver:
         if self._is_finding_rate:
             return
         # Not at STARTED, where a later handler may still load a checkpoint.
-        if self._is_starting:
-            self._is_starting = False
+        if self.conductor.is_starting:
+            self.conductor.is_starting = False
             conductor.rank, conductor.world_size = rank_and_world_size()
             for subject in conductor.attachments.subjects:
                 # `create_supervised_trainer(scaler=True)` leaves its scaler in the state.
