@@ -1,6 +1,7 @@
 """The warning and the exceptions that layerscope uses."""
 
 import warnings
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
@@ -33,6 +34,12 @@ def warn(message: str) -> None:
 def describe(error: BaseException) -> str:
     """An exception as `Type: message`, for a warning that names its cause."""
     return f"{type(error).__name__}: {error}"
+
+
+def first_few(names: Sequence[str], shown: int) -> str:
+    """Some names for a message, and how many more there are."""
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more
 
 
 def missing_extra(module: str, extra: str) -> ModuleNotFoundError:

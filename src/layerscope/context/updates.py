@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerscope import stats
 from layerscope.context.batch import Batch
 from layerscope.context.reader import Reader
 from layerscope.context.view import View
@@ -173,13 +174,12 @@ def _sample(tensors: list[Tensor], limit: int) -> Tensor:
 
 def _spread_sample(tensor: Tensor, size: int) -> Tensor:
     # Going by the order in memory saves a copy of a channels-last or transposed weight.
-    ordered = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    ordered = stats.in_memory_order(tensor)
     places, run = _places(tensor.numel(), size, tensor.device)
     if ordered.is_contiguous():
         return ordered.view(-1).unfold(0, run, run).index_select(0, places).view(-1)
-    return ordered.take(places.unsqueeze(1) * run + torch.arange(run, device=tensor.device)).view(
-        -1
-    )
+    positions = places.unsqueeze(1) * run + torch.arange(run, device=tensor.device)
+    return ordered.take(positions).view(-1)
 
 
 @lru_cache(maxsize=64)

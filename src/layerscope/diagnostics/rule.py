@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from layerscope.diagnostics.evidence import Evidence
 from layerscope.diagnostics.thresholds import Thresholds
+from layerscope.errors import first_few
 
 _NAMES_SHOWN = 4
 
@@ -55,8 +56,7 @@ class Streak:
 
 def listed(names: Sequence[str]) -> str:
     """A few names, and how many more there are."""
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
+    return first_few(names, _NAMES_SHOWN)
 
 
 def likewise(names: Sequence[str], named: str) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from layerscope.errors import first_few
+
 _NAMES_SHOWN = 8
 
 
@@ -50,8 +52,7 @@ class Selection:
 def some_names(names: Collection[str]) -> str:
     """A sentence that shows a few of the names that exist."""
     shown = [name for name in names if name]
-    more = f" and {len(shown) - _NAMES_SHOWN} more" if len(shown) > _NAMES_SHOWN else ""
-    return f"Names that exist: {', '.join(shown[:_NAMES_SHOWN]) or 'none'}{more}."
+    return f"Names that exist: {first_few(shown, _NAMES_SHOWN) or 'none'}."
 
 
 @lru_cache(maxsize=256)

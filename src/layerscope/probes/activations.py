@@ -11,7 +11,7 @@ from layerscope import options
 from layerscope.context.activations import Activations, chosen_modules
 from layerscope.context.step import Step
 from layerscope.context.target import Target
-from layerscope.errors import DoesNotFit
+from layerscope.errors import DoesNotFit, first_few
 from layerscope.hooks.compiled import can_run_eagerly, compiled_names
 from layerscope.hooks.taps import called_modules, is_leaf
 from layerscope.probes.base import opaque
@@ -133,5 +133,4 @@ _NEEDS = {
 
 
 def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
+    return first_few(names, _NAMES_SHOWN)

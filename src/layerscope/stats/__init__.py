@@ -9,14 +9,14 @@ from layerscope.stats.summaries import (
     summarize,
     summarize_many,
 )
-from layerscope.stats.values import Scale, Values
+from layerscope.stats.values import Values, in_memory_order
 
 __all__ = [
     "Pending",
-    "Scale",
     "Values",
     "collect",
     "count_many",
+    "in_memory_order",
     "merge_moments",
     "merge_summaries",
     "rescaled",

@@ -1,13 +1,12 @@
 """What can be summarized, and how it is cut into dense pieces of bounded size."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 Values: TypeAlias = "Tensor | Sequence[Values]"
-Scale: TypeAlias = Literal["linear", "log"]
 SCALES = ("linear", "log")
 
 
