@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from layerscope.stats import device, host, kernels, placement, summaries
+from layerscope.stats import device, host, kernels, placement, strips, summaries
 
 
 @pytest.fixture
@@ -35,6 +35,7 @@ def tiny_blocks(monkeypatch):
     """Make small tensors take the routes of large ones."""
     monkeypatch.setattr(host, "BLOCK", 16)
     monkeypatch.setattr(host, "_SMALL", 4)
+    monkeypatch.setattr(strips, "STRIP", 8)
     monkeypatch.setattr(device, "CHUNK", 64)
 
 

@@ -30,7 +30,7 @@ class Block:
         self.layout = Layout.of(pieces)
         self.offsets = np.array([0, *accumulate(piece.numel for piece in pieces)], np.int64)
         self.numel = int(self.offsets[-1])
-        self.in_place = in_place  # whether the work on it takes no memory
+        self.in_place = in_place  # whether the kernels read the tensor's own memory
         self._tensors = [piece.tensor for piece in pieces]
         self._scale = scale
         self._kept: NDArray[Any] | None = None
@@ -52,8 +52,8 @@ def plan(pieces: Sequence[Piece], bins: int, scale: str) -> list[Block]:
     filled: dict[torch.dtype, int] = defaultdict(int)
     for piece in pieces:
         if piece.numel > _SMALL:
-            in_place = KERNELS.fast and is_ready(piece.tensor, scale)
-            parts = cut(piece, 4 * BLOCK if in_place else _copied_at_a_time(piece, scale))
+            in_place = is_ready(piece.tensor, scale)
+            parts = cut(piece, _read_at_a_time() if in_place else _copied_at_a_time(piece, scale))
             blocks += [Block([part], scale, in_place) for part in parts]
             continue
         dtype = piece.tensor.dtype
@@ -65,11 +65,16 @@ def plan(pieces: Sequence[Piece], bins: int, scale: str) -> list[Block]:
     return blocks + [Block(group, scale) for group in waiting.values()]
 
 
+def _read_at_a_time() -> int:
+    """Several threads need several blocks."""
+    return (16 if torch.get_num_threads() == 1 else 4) * BLOCK
+
+
 def _copied_at_a_time(piece: Piece, scale: str) -> int:
-    """Larger blocks are faster, where their copies and temporaries leave room for them."""
+    """Larger blocks are faster, where their copies leave room for them."""
     if scale != "linear" or piece.tensor.itemsize > 4 or piece.tensor.is_complex():
         return BLOCK
-    return 4 * BLOCK if KERNELS.fast and piece.tensor.itemsize <= 2 else 2 * BLOCK
+    return 4 * BLOCK if piece.tensor.itemsize <= 2 else 2 * BLOCK
 
 
 def summarize(blocks: Sequence[Block], totals: Integers) -> tuple[Layout, Floats]:

@@ -25,7 +25,7 @@ class Kernels:
 
     @property
     def fast(self) -> bool:
-        """Whether Numba is in use. Its kernels need no temporary arrays."""
+        """Whether Numba is in use."""
         return os.environ.get("LAYERSCOPE_FAST") != "0" and not self._broken and self._installed
 
     def run(self, name: str, *args: Any) -> Any:

@@ -1,10 +1,10 @@
 """The CPU kernels of the `fast` extra. Importing this module imports Numba.
 
-Both take a flat float32 or float64 array, in which piece `i` runs from `offsets[i]` to
-`offsets[i + 1]`. The inner loops have no branches, so that LLVM vectorizes them. None uses
-`parallel=True`: Numba's threading layer can change torch's thread count and break `fork`.
+Both take a flat array as `loading` makes it, in which piece `i` runs from `offsets[i]` to
+`offsets[i + 1]`. None uses `parallel=True`: Numba's threading layer can change torch's thread count
+and break `fork`.
 
-Numba's cache on disk watches only this file: after changing a constant in `rows`, touch it.
+Numba's cache on disk watches only this file: after a change to `simd` or `rows`, delete the cache.
 """
 
 import math
@@ -13,9 +13,6 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from layerscope.stats.rows import (
@@ -35,18 +32,39 @@ from layerscope.stats.rows import (
     Floats,
     Integers,
 )
+from layerscope.stats.simd import (
+    WIDTH,
+    cast,
+    full,
+    greatest,
+    how_many,
+    is_finite,
+    least,
+    load,
+    load_whole,
+    maximum,
+    minimum,
+    multiply_add,
+    prefetch,
+    store,
+    total_of,
+    where,
+)
 
 if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise ImportError("NUMBA_DISABLE_JIT is set, so the kernels would run as plain Python")
 
 Array = NDArray[Any]
 
-_RUN = 256  # values that go through one loop and then the next, while they are in the L1 cache
+_PAGE = 1024  # float32 values
+_STRETCH = 4 * _PAGE  # values that are summed by themselves, which keeps the rounding error small
+_RUN = 256  # values whose bins are found, and then counted, while they are in the L1 cache
 _LANES = 8  # copies of the counters, so that a run of equal values does not wait on one address
-_AHEAD = 2048  # values
-_LINE = 16  # float32 values in a cache line
 _PAIR_LANES = 4
-_MOST_PAIR_BINS = 64  # the counters for pairs must stay near the L1 cache
+_PAIR_BINS = 64  # the counters for pairs must stay near the L1 cache
+_STREAMS = 4  # places that are read side by side, which memory serves faster than one
+_RING = 4 * WIDTH  # slots that wait to be counted
+_AHEAD = 512  # values
 _FEWEST_FOR_PAIRS = 1 << 16  # values, which pay for adding those counters up
 
 
@@ -58,95 +76,69 @@ def _kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(**options)(function)
 
 
-@numba.njit(fastmath={"reassoc"})
-def _add(total: float, term: float) -> float:
-    """The only arithmetic that the compiler may reorder, which it must to vectorize a sum."""
-    return total + term
-
-
-@intrinsic
-def _prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Start to load `array[index]`, which may lie past the end.
-
-    The processor's own prefetcher stalls whenever a kernel turns from reading to counting.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        data = context.make_array(array)(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
-        flags = [cgutils.int32_t(flag) for flag in (0, 2, 1)]  # for reading, into L2, as data
-        kind = ir.FunctionType(ir.VoidType(), [address.type, *(flag.type for flag in flags)])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(function, [address, *flags])
-
-    return numba.void(array, numba.intp), generate
-
-
 @_kernel
-def _scan(values: Array, bits: Array, infinity: Any, top: Any) -> tuple[Any, ...]:
-    """One pass for the range (as ordered bits), two tallies, and the sums about zero.
-
-    Integer `min` and `max` vectorize where those of floats do not. Ordered as integers, the codes
-    that are not finite lie at both ends, so a shift by their number wraps them out of the way.
-    """
-    narrow = bits.dtype.type  # Numba widens integers to 64 bits, which would halve the lanes
-    gap = narrow(top - infinity + 1)
-    low, high = top, narrow(~top)
-    finite = zeros = narrow(0)
+def _scan(values: Array, row: Floats) -> tuple[float, float]:
+    """Put the tallies and the range into `row`, and return the sums about zero."""
+    nothing = load(values, values.size)
+    low, high = minimum(nothing, math.inf), maximum(nothing, -math.inf)
+    finite = posinf = neginf = zeros = 0
     total = squares = 0.0
-    for start in range(0, values.size, _RUN):
-        codes, run = bits[start : start + _RUN], values[start : start + _RUN]
-        for i in range(codes.size):
-            magnitude = narrow(codes[i] & top)
-            ordered = narrow(~magnitude) if codes[i] < 0 else magnitude
-            low, high = min(low, narrow(ordered - gap)), max(high, narrow(ordered + gap))
-            finite = narrow(finite + (magnitude < infinity))
-            zeros = narrow(zeros + (magnitude == 0))
-        for i in range(run.size):
-            term = np.float64(run[i])
-            total, squares = _add(total, term), _add(squares, term * term)
-    return narrow(low + gap), narrow(high - gap), finite, zeros, total, squares
+    for start in range(0, values.size, _STRETCH):
+        totals = powers = full(0.0)
+        for at in range(start, min(start + _STRETCH, values.size), WIDTH):
+            line, page = divmod(np.uint64(at - start) // np.uint64(WIDTH), np.uint64(_STREAMS))
+            prefetch(values, start + _STRETCH + np.intp(page) * _PAGE + np.intp(line) * WIDTH)
+            x = load(values, at)
+            kept = is_finite(x)
+            finite += how_many(kept)
+            zeros += how_many(x == 0)
+            if how_many(kept) == WIDTH:
+                low, high = minimum(x, low), maximum(x, high)
+            else:
+                posinf += how_many(x == math.inf)
+                neginf += how_many(x == -math.inf)
+                low, high = minimum(where(kept, x, low), low), maximum(where(kept, x, high), high)
+                x = where(kept, x, 0)
+            term = cast(x, np.float64)
+            totals, powers = totals + term, multiply_add(term, term, powers)
+        total, squares = total + total_of(totals), squares + total_of(powers)
+    row[FINITE], row[POSINF], row[NEGINF], row[ZEROS] = finite, posinf, neginf, zeros
+    row[LOW], row[HIGH] = least(low), greatest(high)
+    return total, squares
 
 
 @_kernel
-def _measure(
-    values: Array, bits: Array, offsets: Integers, table: Floats, ends: Array, end_bits: Array
-) -> None:
-    """`ends` and `end_bits` are two views of a scratch array that starts as `[inf, -0.0]`."""
-    infinity, top = end_bits[0], bits.dtype.type(~end_bits[1])
+def _sums_about(values: Array, gain: float, centre: float) -> tuple[float, float]:
+    total = squares = 0.0
+    for start in range(0, values.size, _STRETCH):
+        totals = powers = full(0.0)
+        for at in range(start, min(start + _STRETCH, values.size), WIDTH):
+            x = load(values, at)
+            term = where(is_finite(x), multiply_add(cast(x, np.float64), gain, -centre), 0)
+            totals, powers = totals + term, multiply_add(term, term, powers)
+        total, squares = total + total_of(totals), squares + total_of(powers)
+    return total, squares
+
+
+@_kernel
+def _measure(values: Array, offsets: Integers, table: Floats) -> None:
     for piece in range(offsets.size - 1):
-        start, stop, row = offsets[piece], offsets[piece + 1], table[piece]
-        part = values[start:stop]
-        first, last, finite, zeros, total, squares = _scan(part, bits[start:stop], infinity, top)
-        row[FINITE], row[ZEROS], row[LOW], row[HIGH] = finite, zeros, math.inf, -math.inf
-        if finite < part.size:
-            posinf = neginf = 0
-            for i in range(part.size):
-                posinf += part[i] == math.inf
-                neginf += part[i] == -math.inf
-            row[POSINF], row[NEGINF] = posinf, neginf
+        part, row = values[offsets[piece] : offsets[piece + 1]], table[piece]
+        total, squares = _scan(part, row)
+        finite, peak = row[FINITE], max(-row[LOW], row[HIGH])
         if finite == 0:
             continue
-        end_bits[0] = first ^ top if first < 0 else first
-        end_bits[1] = last ^ top if last < 0 else last
-        low, high = np.float64(ends[0]), np.float64(ends[1])
-        peak = -low if -low > high else high
         gain = 1 / GAIN if peak > EXTREME else GAIN if 0 < peak < 1 / EXTREME else 1.0
         mean = variance = 0.0
         for attempt in range(3):
-            if attempt or gain != 1 or finite < part.size:
-                total = squares = 0.0
-                for i in range(part.size):
-                    value = np.float64(part[i])
-                    term = value * gain - mean if abs(value) < math.inf else 0.0
-                    total, squares = _add(total, term), _add(squares, term * term)
+            if attempt or gain != 1:
+                total, squares = _sums_about(part, gain, mean)
             shift = total / finite
             mean, variance = mean + shift, squares / finite - shift * shift
             if shift * shift <= CANCELLATION * variance:
                 break
         variance = variance if variance > 0 else 0.0
-        row[LOW], row[HIGH], row[MEAN] = low, high, mean / gain
-        row[STD] = math.sqrt(variance) / gain
+        row[MEAN], row[STD] = mean / gain, math.sqrt(variance) / gain
         row[NORM] = math.sqrt(finite * (mean * mean + variance)) / gain
 
 
@@ -155,83 +147,83 @@ def _count(
     values: Array, offsets: Integers, grids: Floats, counts: Integers, lanes: Array, slots: Array
 ) -> None:
     bins = counts.shape[1]
-    last, spare = float(bins - 1), float(bins)
     for piece in range(offsets.size - 1):
         gain, origin, factor = grids[piece, 0], grids[piece, 1], grids[piece, 2]
-        part = values[offsets[piece] : offsets[piece + 1]]
-        for start in range(0, part.size, _RUN):
-            run = part[start : start + _RUN]
-            for i in range(run.size):
-                value = np.float64(run[i])
-                place = (value * gain - origin) * factor
-                place = place if place > 0.0 else 0.0
-                place = place if place < last else last
-                place += value * 0.0  # NaN unless the value is finite, which picks the spare bin
-                slots[i] = np.int32(place if place < spare else spare)
-            rounds = (run.size + _LANES - 1) // _LANES
-            for i in range(run.size, rounds * _LANES):
-                slots[i] = bins
-            for i in range(rounds):
-                for lane in range(_LANES):  # unsigned, so that no negative index is looked for
-                    slot = np.uint64(slots[np.uint64(i * _LANES + lane)] * _LANES + lane)
-                    lanes[slot] += np.uint32(1)
+        stop = offsets[piece + 1]
+        part = values[:stop]
+        for start in range(offsets[piece], stop, _RUN):
+            size = min(_RUN, stop - start)
+            for at in range(0, size, WIDTH):
+                x = load(part, start + at)
+                place = multiply_add(cast(x, np.float64), gain, -origin) * factor
+                slot = cast(minimum(maximum(place, 0), bins - 1), np.int32)
+                store(slots, at, where(is_finite(x), slot, bins))  # a spare bin takes the rest
+            for at in range(0, size, WIDTH):
+                prefetch(part, start + at + _STRETCH)
+                for i in range(WIDTH):  # unsigned, so that no negative index is looked for
+                    counter = np.uint64(slots[np.uint64(at + i)] * _LANES + i % _LANES)
+                    lanes[counter] += np.uint32(1)
         for i in range(bins):
             total = 0
             for lane in range(_LANES):
-                slot = np.uint64(i * _LANES + lane)
-                total += lanes[slot]
-                lanes[slot] = 0
+                counter = np.uint64(i * _LANES + lane)
+                total += lanes[counter]
+                lanes[counter] = 0
             counts[piece, i] = total
 
 
 @_kernel
 def _count_in_pairs(
-    values: Array, origin: float, factor: float, counts: Integers, pairs: Array, slots: Array
+    values: Array, origin: float, factor: float, counts: Integers, pairs: Array, ring: Array
 ) -> None:
-    """For whole runs of values in the grid. One increment, the slow step, counts two of them."""
-    bins, half = counts.size, _RUN // 2
-    last, width = np.uint32(bins - 1), np.uint32(bins)
-    for start in range(0, values.size, _RUN):
-        front, back = values[start : start + half], values[start + half : start + _RUN]
-        for i in range(half):
-            # Unsigned, so that a value that changes under us cannot lead outside `pairs`.
-            x = min(np.uint32(np.int32((np.float64(front[i]) - origin) * factor)), last)
-            y = min(np.uint32(np.int32((np.float64(back[i]) - origin) * factor)), last)
-            slots[i] = np.uint32(x * width + y)
-        for i in range(half // 8):
-            _prefetch(values, start + _AHEAD + i * _LINE)  # type: ignore[call-arg]
-            for j in range(8):
-                slot = np.uint64(slots[np.uint64(i * 8 + j)] * _PAIR_LANES + j % _PAIR_LANES)
-                pairs[slot] += np.uint32(1)
-    for first in range(bins):
-        for second in range(bins):
+    """For finite values in the grid, as many as fill each stream with whole vectors.
+
+    One increment, the slow step, counts two values. It comes a few rounds after their slot was
+    found, so that the processor does both kinds of work at once.
+    """
+    last, length, turn = counts.size - 1, values.size // _STREAMS, 0
+    for start in range(0, length, WIDTH):
+        for stream in range(0, _STREAMS, 2):
+            slot = full(np.int32(0))
+            for side in range(2):
+                at = start + (stream + side) * length
+                prefetch(values, at + _AHEAD)
+                place = (cast(load_whole(values, at), np.float64) + -origin) * factor
+                # Unsigned, so that a value that changes under us cannot lead outside `pairs`.
+                slot = slot * _PAIR_BINS + minimum(cast(place, np.int32), last)
+            store(ring, turn, slot)
+            turn = (turn + WIDTH) & (_RING - 1)
+            for i in range(WIDTH):
+                counter = np.uint64(ring[np.uint64(turn + i)] * _PAIR_LANES + i % _PAIR_LANES)
+                pairs[counter] += np.uint32(1)
+    for i in range(WIDTH, _RING):
+        pairs[ring[(turn + i) % _RING] * _PAIR_LANES] += np.uint32(1)
+    counts[0] -= 2 * (_RING - WIDTH)  # the zeros that the ring started with
+    for first in range(counts.size):
+        for second in range(counts.size):
             total = 0
             for lane in range(_PAIR_LANES):
-                total += pairs[np.uint64((first * bins + second) * _PAIR_LANES + lane)]
+                total += pairs[np.uint64((first * _PAIR_BINS + second) * _PAIR_LANES + lane)]
             counts[first] += total
             counts[second] += total
 
 
 def measure(values: Array, offsets: Integers) -> Floats:
     """A row of tallies and moments for each piece."""
-    bits = values.view(np.int32 if values.itemsize == 4 else np.int64)
-    ends = np.array([math.inf, -0.0], values.dtype)
     table = np.zeros((offsets.size - 1, COLUMNS))
-    _measure(values, bits, offsets, table, ends, ends.view(bits.dtype))
+    _measure(values, offsets, table)
     return table
 
 
 def count(values: Array, offsets: Integers, grids: Floats, bins: int, inside: bool) -> Integers:
     """Each piece's counts over its grid. `inside` promises finite values within their grids."""
     counts = np.empty((offsets.size - 1, bins), np.int64)
-    lanes, slots = np.zeros((bins + 1) * _LANES, np.uint32), np.empty(_RUN, np.uint32)
+    lanes, slots = np.zeros((bins + 1) * _LANES, np.uint32), np.empty(_RUN, np.int32)
     gain, origin, factor = grids[0].tolist()
-    paired = 0
-    if inside and len(counts) == 1 and gain == 1 and bins <= _MOST_PAIR_BINS:
-        paired = values.size // _RUN * _RUN if values.size >= _FEWEST_FOR_PAIRS else 0
-    rest = np.maximum(offsets, paired)
-    _count(values, rest, np.ascontiguousarray(grids), counts, lanes, slots)
+    can_pair = inside and len(counts) == 1 and gain == 1 and bins <= _PAIR_BINS
+    paired = values.size // _RUN * _RUN if can_pair and values.size >= _FEWEST_FOR_PAIRS else 0
+    _count(values, np.maximum(offsets, paired), np.ascontiguousarray(grids), counts, lanes, slots)
     if paired:
-        pairs = np.zeros(bins * bins * _PAIR_LANES, np.uint32)
-        _count_in_pairs(values[:paired], origin, factor, counts[0], pairs, slots)
+        pairs, ring = np.zeros(_PAIR_BINS**2 * _PAIR_LANES, np.uint32), np.zeros(_RING, np.int32)
+        _count_in_pairs(values[:paired], origin, factor, counts[0], pairs, ring)
     return counts
