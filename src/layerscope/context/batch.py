@@ -1,8 +1,9 @@
 """Summarizing all that the probes want at one moment: each tensor once, whole across ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from layerscope import stats
+from layerscope.bulk import tuples
 from layerscope.context.ranks import Alone
 from layerscope.context.target import Target
 from layerscope.context.view import View
@@ -51,16 +53,19 @@ class Batch:
     def add(self, source: Hashable, view: View, pieces: Mapping[str, Piece]) -> Later:
         """Ask for summaries of `pieces`, which are the same for the same `source`."""
         grouping = view.group_depth and (view.selection, view.group_depth)
-        wanted = {}
-        for label, names in view.groups(pieces).items():
-            wanted[label] = job = _Job(source, label, grouping, view.scale, view.bins)
-            self._jobs[job] = [pieces[name] for name in names]
+        groups = view.groups(pieces)
+        fields = zip(
+            repeat(source), groups, repeat(grouping), repeat(view.scale), repeat(view.bins)
+        )
+        labels, wanted = list(groups), tuples(_Job, fields)
+        members = ([*map(pieces.__getitem__, names)] for names in groups.values())
+        self._jobs.update(zip(wanted, members, strict=True))
 
         def later() -> dict[str, Summary]:
-            jobs: Iterable[_Job] = wanted.values()
+            jobs = wanted
             if served_by := self._served_by:
                 jobs = [served_by.get(job, job) for job in jobs]
-            found = zip(wanted, map(self._results.get, jobs), strict=True)
+            found = zip(labels, map(self._results.get, jobs), strict=True)
             return {label: summary for label, summary in found if summary and summary.numel}
 
         return later
@@ -76,7 +81,7 @@ class Batch:
             with torch.no_grad():
                 self._run_sharded(jobs)
         elif jobs:
-            tensors = {job: _tensors(pieces) for job, pieces in jobs.items()}
+            tensors = dict(zip(jobs, map(_tensors, jobs.values()), strict=True))
             with torch.no_grad():
                 self._pending = self._each_kind(tensors, stats.start_summaries)
 
@@ -169,18 +174,24 @@ class Batch:
                 )
                 continue
             tensors[job] = _tensors(
-                piece
-                if piece.summand is None or piece.values is None
-                else Piece(torch.stack([part[key] for part in gathered if key in part]).sum(0))
-                for piece, key in zip(pieces, keys, strict=True)
+                [
+                    piece
+                    if piece.summand is None or piece.values is None
+                    else Piece(torch.stack([part[key] for part in gathered if key in part]).sum(0))
+                    for piece, key in zip(pieces, keys, strict=True)
+                ]
             )
         return tensors
 
 
-def _tensors(pieces: Iterable[Piece]) -> Any:
-    tensors = [piece.values for piece in pieces if piece.values is not None]
-    return tensors[0] if len(tensors) == 1 else tensors
+def _tensors(pieces: Sequence[Piece]) -> Any:
+    if len(pieces) == 1 and (only := pieces[0].values) is not None:
+        return only
+    return [piece.values for piece in pieces if piece.values is not None]
 
 
 def _joined(parts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
-    return {key: value for part in parts for key, value in part.items()}
+    joined: dict[Any, Any] = {}
+    for part in parts:
+        joined.update(part)
+    return joined

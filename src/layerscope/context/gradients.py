@@ -74,12 +74,12 @@ class Gradients(Reader):
         replaced = edited = False
         if not self.step.target.sharded:
             for name, parameter in parameters.items():
-                if parameter.grad is None:
+                if (gradient := parameter.grad) is None:
                     self._dropped.add(name)
-                elif name not in self._seen or self._seen[name][0]() is not parameter.grad:
+                elif (seen := self._seen.get(name)) is None or seen[0]() is not gradient:
                     replaced = True
                 else:
-                    edited |= self._seen[name][1] != parameter.grad._version
+                    edited |= seen[1] != gradient._version
         target = self.step.target
         is_explained = replaced or target.announces_clipping or self.step.loss_scale is not None
         self.were_edited |= edited and not is_explained
@@ -162,8 +162,13 @@ class Gradients(Reader):
 
     def _owned(self) -> dict[Owner, dict[str, Tensor]]:
         """The parameters by the optimizer that holds them; a frozen one that none holds is out."""
+        parameters = self.step.parameters()
+        if len(optimizers := self.step.target.optimizers) == 1 and all(
+            map(self._owners.__contains__, map(id, parameters.values()))
+        ):
+            return {optimizers[0]: parameters}
         owned: dict[Owner, dict[str, Tensor]] = defaultdict(dict)
-        for name, parameter in self.step.parameters().items():
+        for name, parameter in parameters.items():
             owner = self._owners.get(id(parameter))
             if owner is not None or parameter.requires_grad:
                 owned[owner][name] = parameter

@@ -107,15 +107,15 @@ class Step:
         self, tensors: Mapping[str, Tensor], companions: Mapping[str, Tensor | None] | None = None
     ) -> dict[str, Piece]:
         """This rank's shares of `tensors`, or of their gradients or other `companions`."""
-        pieces = {}
+        readable = {}
         for name, tensor in tensors.items():
             if reason := obstacle(tensor, gradient=companions is not None):
                 what = "Weights" if companions is None else "Gradients"
                 self.target.warn(f"{what} cannot be measured: {reason}.")
             elif not is_lazy(tensor):
-                values = tensor if companions is None else companions.get(name)
-                pieces[name] = self._layout.piece(tensor, values)
-        return pieces
+                readable[name] = tensor
+        values = readable.values() if companions is None else map(companions.get, readable)
+        return dict(zip(readable, self._layout.pieces(readable.values(), values), strict=True))
 
     def see_batch(self, batch: Any) -> None:
         self._each_reader(lambda reader: reader.see_batch(batch))

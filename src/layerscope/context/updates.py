@@ -15,6 +15,7 @@ from layerscope.context.batch import Batch
 from layerscope.context.reader import Reader
 from layerscope.context.view import View
 from layerscope.hooks.optimizers import held_by
+from layerscope.stats.quiet import quietly
 
 if TYPE_CHECKING:
     from layerscope.context.step import Step
@@ -50,6 +51,7 @@ class _Block:
 
     names: list[str]
     tensors: list[Tensor]
+    numels: list[int]
     before: Tensor
 
 
@@ -81,27 +83,25 @@ class Updates(Reader):
             for name, piece in self.step.pieces(moving).items()
             if (values := piece.values) is not None and _can_sample(values)
         }
-        sizes = [tensor.numel() for tensor in tensors.values()]
-        while (
-            self._limit > _SMALLEST_SAMPLE
-            and sum(min(size, self._limit) for size in sizes) > _ALL_SAMPLES
-        ):
+        numels = dict(zip(tensors, map(Tensor.numel, tensors.values()), strict=True))
+        sizes = np.array(list(numels.values()))
+        while self._limit > _SMALLEST_SAMPLE and sizes.clip(max=self._limit).sum() > _ALL_SAMPLES:
             self._limit //= 2
-        for names in _blocks(tensors, self._limit):
-            members = [tensors[name] for name in names]
-            self._blocks.append(_Block(names, members, _sample(members, self._limit)))
+        for names in _blocks(tensors, numels, self._limit):
+            members, its_numels = [tensors[n] for n in names], [numels[n] for n in names]
+            before = _sample(members, its_numels, self._limit)
+            self._blocks.append(_Block(names, members, its_numels, before))
 
+    @quietly
     def conclude(self) -> dict[str, tuple[float, float, int, bool]]:
         if self.step.skipped:
             return {}
-        sums = {}
-        for block, (changes, weights) in zip(self._blocks, self._squares(), strict=True):
-            for name, tensor, change, weight in zip(
-                block.names, block.tensors, changes, weights, strict=True
-            ):
-                numel = tensor.numel()
-                share = numel / min(numel, self._limit)
-                sums[name] = (change * share, weight * share, numel, share > 1)
+        sums: dict[str, tuple[float, float, int, bool]] = {}
+        squares = _on_the_host([self._squares(block) for block in self._blocks])
+        for block, its_squares in zip(self._blocks, squares, strict=True):
+            shares = (np.array(block.numels) / self._limit).clip(min=1)
+            columns = *(its_squares * shares).tolist(), block.numels, (shares > 1).tolist()
+            sums.update(zip(block.names, zip(*columns, strict=True), strict=True))
         return sums
 
     def merge(self, parts: list[Any]) -> None:
@@ -111,14 +111,14 @@ class Updates(Reader):
         elif len(parts) < target.world_size:
             return  # the batch of weights has said that shards are missing
         parameters = self.step.parameters()
+        moved: dict[str, list[Any]] = defaultdict(list)
+        for part in parts:
+            for name, sums in part.items():
+                if name in parameters and (sums[0] or parameters[name].requires_grad):
+                    moved[name].append(sums)
         for view, reading in self._readings.items():
             for label, names in view.groups(parameters).items():
-                found = [
-                    part[name]
-                    for name in names
-                    for part in parts
-                    if name in part and (parameters[name].requires_grad or part[name][0])
-                ]
+                found = moved[names[0]] if len(names) == 1 else [s for n in names for s in moved[n]]
                 if found:
                     total = found[0] if len(found) == 1 else map(sum, zip(*found, strict=True))
                     change, weight, numel, sampled = total
@@ -127,49 +127,52 @@ class Updates(Reader):
     def release(self) -> None:
         self._blocks.clear()
 
-    def _squares(self) -> list[list[list[float]]]:
-        """For each block, its tensors' sums of squared changes and of squared weights."""
-        squares = []
-        for block in self._blocks:
-            lengths = [min(tensor.numel(), self._limit) for tensor in block.tensors]
-            before, after = block.before, _sample(block.tensors, self._limit)
-            if before.device.type != "cuda":  # not every other device has float64
-                before, after = before.cpu(), after.cpu()
-            wide = torch.complex128 if before.is_complex() else torch.float64
-            rows = torch.stack([after, before]).to(wide)
-            change, weight = rows.unbind()
-            change.sub_(weight)
-            rows = (rows.abs() if rows.is_complex() else rows).square_()
-            sizes = torch.tensor([lengths, lengths], device="cpu").to(
-                rows.device, non_blocking=True
+    def _squares(self, block: _Block) -> Tensor:
+        """Two rows: each tensor's sum of squared changes, and of squared weights."""
+        lengths = np.minimum(block.numels, self._limit)
+        before, after = block.before, _sample(block.tensors, block.numels, self._limit)
+        if not before.is_cuda:  # not every other device has float64
+            before, after = before.cpu(), after.cpu()
+        wide = torch.complex128 if before.is_complex() else torch.float64
+        rows = torch.stack([after, before]).to(wide)
+        change, weight = rows.unbind()
+        change.sub_(weight)
+        rows = rows.abs() if rows.is_complex() else rows
+        rows.mul_(rows)
+        if rows.is_cpu:  # where `segment_reduce` takes five times as long
+            return torch.from_numpy(
+                np.add.reduceat(rows.numpy(), lengths.cumsum() - lengths, axis=1)
             )
-            squares.append(torch.segment_reduce(rows, "sum", lengths=sizes, axis=1, unsafe=True))
-        return _to_lists(squares)
+        sizes = torch.from_numpy(np.array([lengths, lengths])).to(rows.device, non_blocking=True)
+        return torch.segment_reduce(rows, "sum", lengths=sizes, axis=1, unsafe=True)
 
 
 def _can_sample(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_meta and tensor.numel() > 0
 
 
-def _blocks(tensors: dict[str, Tensor], limit: int) -> list[list[str]]:
-    blocks: list[list[str]] = []
-    filling: dict[Any, tuple[list[str], int]] = {}
+def _blocks(tensors: dict[str, Tensor], numels: dict[str, int], limit: int) -> list[list[str]]:
+    alike: dict[tuple[torch.device, torch.dtype], list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
-        kind = (tensor.device, tensor.dtype)
-        names, size = filling.get(kind, ([], _BLOCK))
-        if size >= (_CPU_BLOCK if tensor.is_cpu else _BLOCK):
-            names, size = [], 0
-            blocks.append(names)
-        names.append(name)
-        filling[kind] = (names, size + min(tensor.numel(), limit))
+        alike[tensor.device, tensor.dtype].append(name)
+    blocks: list[list[str]] = []
+    for (device, _), names in alike.items():
+        room = 0
+        for name in names:
+            if room <= 0:
+                room = _CPU_BLOCK if device.type == "cpu" else _BLOCK
+                blocks.append([])
+            blocks[-1].append(name)
+            room -= min(numels[name], limit)
     return blocks
 
 
 @torch.no_grad()
-def _sample(tensors: list[Tensor], limit: int) -> Tensor:
-    return torch.cat(
-        [t.flatten() if t.numel() <= limit else _spread_sample(t, limit) for t in tensors]
-    )
+def _sample(tensors: list[Tensor], numels: list[int], limit: int) -> Tensor:
+    if max(numels) > limit:
+        sized = zip(tensors, numels, strict=True)
+        tensors = [t if numel <= limit else _spread_sample(t, limit) for t, numel in sized]
+    return torch.cat(stats.flattened(tensors))
 
 
 def _spread_sample(tensor: Tensor, size: int) -> Tensor:
@@ -198,15 +201,15 @@ def _places(numel: int, size: int, device: torch.device) -> tuple[Tensor, int]:
     return torch.from_numpy(chosen).to(device, non_blocking=True), run
 
 
-def _to_lists(tensors: list[Tensor]) -> list[Any]:
-    """Tensors of two rows as lists, with one transfer a device."""
+def _on_the_host(tensors: list[Tensor]) -> list[Any]:
+    """Tensors of two rows as arrays, with one transfer a device."""
     by_device: dict[torch.device, list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         by_device[tensor.device].append(index)
-    lists: list[Any] = [None] * len(tensors)
+    arrays: list[Any] = [None] * len(tensors)
     for indices in by_device.values():
         joined = torch.cat([tensors[index] for index in indices], dim=1).cpu()
         widths = [tensors[index].shape[1] for index in indices]
         for index, part in zip(indices, joined.split(widths, dim=1), strict=True):
-            lists[index] = part.tolist()
-    return lists
+            arrays[index] = part.numpy()
+    return arrays

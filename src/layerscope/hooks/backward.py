@@ -19,10 +19,19 @@ def after_backward(hooks: Hooks, parameters: Iterable[Tensor], call: Callable[[]
     if not _engine_is_known():
         return  # gradients are then read when the optimizer steps
     watcher = _Watcher(call)
+    notice = watcher.notice
+    tables: list[dict[Any, Any]] = []
+    hooks.keep(lambda: [table.pop(watcher, None) for table in tables])
     with torch._C.DisableTorchFunctionSubclass():  # so that lazy parameters are served too
         for parameter in parameters:
-            if parameter.is_leaf and not parameter.is_inference():
-                _on_accumulation(hooks, parameter, watcher.notice)
+            # From its first hook on, a tensor has a table of them. Writing to it spares the
+            # handle, which is most of the cost.
+            table = getattr(parameter, "_post_accumulate_grad_hooks", None)
+            if isinstance(table, dict):
+                table[watcher] = notice
+                tables.append(table)
+            elif parameter.is_leaf and not parameter.is_inference():
+                _on_accumulation(hooks, parameter, notice)
 
 
 def _on_accumulation(hooks: Hooks, parameter: Tensor, hook: Callable[[Tensor], None]) -> None:

@@ -1,11 +1,15 @@
 """Which part of a tensor this rank counts, so that the ranks together count each value once."""
 
 import sys
+from collections.abc import Iterable
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+from layerscope.bulk import tuples
 
 
 class Piece(NamedTuple):
@@ -35,12 +39,15 @@ class Layout:
             _is_dtensor(parameter) or _is_partitioned(parameter) for parameter in root.parameters()
         )
 
-    def piece(self, parameter: Tensor, values: Tensor | None) -> Piece:
-        """This rank's share of `values`, which is `parameter` or its gradient."""
+    def pieces(self, parameters: Iterable[Tensor], values: Iterable[Tensor | None]) -> list[Piece]:
+        """This rank's share of each of `values`, which is a parameter itself or its gradient."""
+        if self.sharded:
+            return list(map(self._share, parameters, values))
+        return tuples(Piece, zip(values, repeat(None), repeat(None)))
+
+    def _share(self, parameter: Tensor, values: Tensor | None) -> Piece:
         if values is None:
             return Piece(None)
-        if not self.sharded:
-            return Piece(values)
         if _is_dtensor(values):
             return _dtensor_piece(values)
         counted = self._flat.get(id(parameter), self._rank == 0)

@@ -1,11 +1,12 @@
 """What the probes that summarize named tensors have in common: options, tags and records."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from layerscope import options
+from layerscope.bulk import instances
 from layerscope.context.target import Target
 from layerscope.context.view import View
 from layerscope.hooks.selection import Selection
@@ -19,7 +20,9 @@ _MOST_DEFAULT_NAMES = 300
 
 def true_norm(summary: Summary) -> float:
     """The norm that the optimizer would compute: one NaN or infinity spoils it."""
-    return math.nan if summary.nan else math.inf if summary.non_finite else summary.norm
+    return (
+        math.nan if summary.nan else math.inf if summary.posinf or summary.neginf else summary.norm
+    )
 
 
 STATS: dict[str, Callable[[Summary], float]] = {
@@ -109,18 +112,24 @@ class TensorProbe(StepProbe):
         linear = read(replace(self.view, scale="linear"))
         return Reading(linear, linear if self.histograms else {})
 
-    def records(self, reading: Reading, plural: str, singular: str) -> Iterator[Record]:
+    def records(self, reading: Reading, plural: str, singular: str) -> list[Record]:
         """Histograms under `<plural>/`, and scalars under `<singular>_<stat>/`."""
-        histogram = self.tag(self._histogram_kind(plural, singular))
-        scalars = [(self.tag(f"{singular}_{s}"), STATS[s]) for s in self.stats if s in STATS]
-        for name, summary in reading.linear.items():
-            drawn = reading.drawn.get(name)
-            if drawn is not None and drawn.counts.size:
-                yield Histogram(f"{histogram}/{name}", drawn)
-            for head, stat in scalars:
-                yield Scalar(f"{head}/{name}", stat(summary))
-            if summary.non_finite:
-                yield Scalar(self.tag(f"{singular}_non_finite", name), summary.non_finite)
+        linear = reading.linear
+        drawn = {name: s for name, s in reading.drawn.items() if len(s.counts) and name in linear}
+        histogram = self._histogram_kind(plural, singular)
+        records: list[Record] = [*instances(Histogram, self.tags(histogram, drawn), drawn.values())]
+        for stat in filter(STATS.__contains__, self.stats):
+            values = map(STATS[stat], linear.values())
+            records += instances(Scalar, self.tags(f"{singular}_{stat}", linear), values)
+        for name, summary in linear.items():
+            if summary.nan or summary.posinf or summary.neginf:
+                records.append(Scalar(self.tag(f"{singular}_non_finite", name), summary.non_finite))
+        return records
+
+    def tags(self, kind: str, names: Iterable[str]) -> list[str]:
+        """The tag of each name."""
+        head = self.tag(kind) + "/"
+        return [head + name for name in names]
 
     def tags_for(self, names: Collection[str], plural: str, singular: str) -> set[str]:
         """The tags that `records` writes for finite tensors of these names."""

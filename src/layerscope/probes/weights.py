@@ -7,6 +7,7 @@ from functools import partial
 from torch import nn
 
 from layerscope import options
+from layerscope.bulk import instances
 from layerscope.context.step import Step
 from layerscope.context.target import Target
 from layerscope.hooks.names import named_buffers, named_parameters
@@ -65,9 +66,8 @@ class WeightStats(TensorProbe):
     def measure(self, step: Step) -> Iterator[Record]:
         yield from self.records(self._weights, "parameters", "parameter")
         yield from self.records(self._buffers, "buffers", "buffer")
-        head = self.tag("update_ratio")
-        for name, update in self._updates.items():
-            yield Scalar(f"{head}/{name}", update.ratio)
+        ratios = [update.ratio for update in self._updates.values()]
+        yield from instances(Scalar, self.tags("update_ratio", self._updates), ratios)
         if any(update.sampled for update in self._updates.values()):
             step.target.note(
                 "update_ratio of a large tensor is estimated from a fixed sample of its values."

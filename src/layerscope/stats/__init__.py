@@ -9,13 +9,14 @@ from layerscope.stats.summaries import (
     summarize,
     summarize_many,
 )
-from layerscope.stats.values import Values, in_memory_order
+from layerscope.stats.values import Values, flattened, in_memory_order
 
 __all__ = [
     "Pending",
     "Values",
     "collect",
     "count_many",
+    "flattened",
     "in_memory_order",
     "merge_moments",
     "merge_summaries",

@@ -3,7 +3,6 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,7 +27,8 @@ class Block:
 
     def __init__(self, pieces: list[Piece], scale: str, in_place: bool = False) -> None:
         self.layout = Layout.of(pieces)
-        self.offsets = np.array([0, *accumulate(piece.numel for piece in pieces)], np.int64)
+        self.offsets = np.zeros(len(pieces) + 1, np.int64)
+        self.layout.numels.cumsum(out=self.offsets[1:])
         self.numel = int(self.offsets[-1])
         self.in_place = in_place  # whether the kernels read the tensor's own memory
         self._tensors = [piece.tensor for piece in pieces]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from layerscope.stats.quiet import quietly
 from layerscope.stats.rows import Floats
-from layerscope.stats.values import in_memory_order
+from layerscope.stats.values import flattened, in_memory_order
 
 _READ_IN_PLACE = (torch.float32, torch.float64, torch.bfloat16)
 
@@ -35,7 +35,7 @@ def load(tensors: Sequence[Tensor], numel: int, scale: str) -> NDArray[Any]:
     if len(tensors) > 1:
         room = torch.from_numpy(np.empty(numel * source.itemsize, np.uint8)).view(source.dtype)
         # `out=` also keeps autocast from changing or refusing the dtype.
-        source = torch.cat([tensor.flatten() for tensor in tensors], out=room)
+        source = torch.cat(flattened(tensors), out=room)
     if is_ready(source, scale) and (len(tensors) == 1 or source.itemsize > 2):
         source = in_memory_order(source)
         if source.dtype == torch.bfloat16:

@@ -8,7 +8,7 @@ import torch
 
 from layerscope.errors import describe, warn
 from layerscope.stats.device import Result, histogram
-from layerscope.stats.values import Piece, pieces_of
+from layerscope.stats.values import Piece, all_pieces
 
 Work = Callable[[list[Piece], torch.device], Result]
 
@@ -23,8 +23,7 @@ class Accelerators:
     def start(self, mapping: Mapping[Any, object], work: Work) -> tuple[list[Result], list[Piece]]:
         """Start `work` on each accelerator. Returns its results and the pieces left for the CPU."""
         groups: dict[torch.device | None, list[Piece]] = defaultdict(list)
-        for owner, (key, values) in enumerate(mapping.items()):
-            pieces = pieces_of(owner, key, values)
+        for pieces in all_pieces(mapping):
             groups[accelerator_of(pieces)] += pieces
         results = []
         left: list[Piece] = []

@@ -5,13 +5,16 @@ two that is 1 except at the far ends of float64, so that no difference or square
 vanishes. A value's bin is then `(value * gain - origin) * factor`, rounded down.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from layerscope.bulk import instances
 from layerscope.stats.merging import even_edges, merge_moments
 from layerscope.stats.quiet import quietly
 from layerscope.stats.values import Piece
@@ -19,8 +22,6 @@ from layerscope.summary import Summary
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
-# The fields of a `Summary`, from `numel` to `norm`.
-Fields = tuple[int, int, int, int, int, float, float, float, float, float]
 
 # With no finite value, LOW is +inf, HIGH is -inf, and the columns after them mean nothing.
 FINITE, POSINF, NEGINF, ZEROS, LOW, HIGH, MEAN, STD, NORM = range(9)
@@ -81,25 +82,28 @@ def assemble(
     keys: Sequence[Hashable], tables: Sequence[tuple[Layout, Floats]], counts: Integers
 ) -> dict[Any, Summary]:
     """Each key's summary, from the rows of its pieces and its counts."""
-    parts: list[list[Fields]] = [[] for _ in keys]
-    for layout, table in tables:
-        for owner, fields in zip(layout.owners.tolist(), _fields(layout, table), strict=True):
-            parts[owner].append(fields)
-    merged = [part[0] if len(part) == 1 else _merged(part) for part in parts]
-    bins = counts.shape[1]
-    ends = np.array([fields[5:7] for fields in merged]).reshape(-1, 2)
-    edges = even_edges(ends[:, :1], ends[:, 1:], bins) if bins else np.empty((len(keys), 0))
-    found = {}
-    for key, fields, its_counts, its_edges in zip(keys, merged, counts, edges, strict=True):
-        low, high = fields[5:7]
-        if not low < high:
-            kept = int(low == high)
-            its_counts, its_edges = its_counts[:kept], its_edges[: 2 * kept]
-        found[key] = Summary(*fields, its_counts, its_edges)
-    return found
+    tallies, moments = np.zeros((5, len(keys)), np.int64), np.full((5, len(keys)), np.nan)
+    if tables:
+        layout = Layout.joined([layout for layout, _ in tables])
+        its_tallies, its_moments = _fields(layout, np.concatenate([table for _, table in tables]))
+        np.add.at(tallies.T, layout.owners, its_tallies.T)
+        moments[:, layout.owners] = its_moments
+        is_part = np.bincount(layout.owners)[layout.owners] > 1
+        parts = _merged(layout.owners[is_part], its_tallies[:, is_part], its_moments[:, is_part])
+        for owner, whole in parts.items():
+            moments[:, owner] = whole.min, whole.max, whole.mean, whole.std, whole.norm
+    low, high, bins = moments[0], moments[1], counts.shape[1]
+    edges = even_edges(low[:, None], high[:, None], bins) if bins else np.empty((len(keys), 0))
+    each_counts, each_edges = list(counts), list(edges)
+    for owner in np.flatnonzero(~(low < high)).tolist():
+        kept = int(low[owner] == high[owner])
+        each_counts[owner], each_edges[owner] = counts[owner, :kept], edges[owner, : 2 * kept]
+    found = instances(Summary, *tallies.tolist(), *moments.tolist(), each_counts, each_edges)
+    return dict(zip(keys, found, strict=True))
 
 
-def _fields(layout: Layout, table: Floats) -> list[Fields]:
+def _fields(layout: Layout, table: Floats) -> tuple[Integers, Floats]:
+    """Each piece's fields as in a `Summary`: from `numel` to `zeros`, and from `min` to `norm`."""
     weights = layout.weights
     finite, posinf, neginf, zeros = table[:, :LOW].T.astype(np.int64) * weights
     numel = layout.numels * weights
@@ -108,12 +112,13 @@ def _fields(layout: Layout, table: Floats) -> list[Fields]:
     mean = np.minimum(np.maximum(mean, low), high)
     std = np.minimum(std, high - low)
     nan = numel - finite - posinf - neginf
-    columns = numel, nan, posinf, neginf, zeros, low, high, mean, std, norm
-    return list(zip(*(column.tolist() for column in columns), strict=True))
+    return np.array([numel, nan, posinf, neginf, zeros]), np.array([low, high, mean, std, norm])
 
 
-def _merged(parts: list[Fields]) -> Fields:
-    counts, edges = np.empty(0, np.int64), np.empty(0)
-    whole = merge_moments(Summary(*fields, counts, edges) for fields in parts)
-    tallies = whole.numel, whole.nan, whole.posinf, whole.neginf, whole.zeros
-    return (*tallies, whole.min, whole.max, whole.mean, whole.std, whole.norm)
+def _merged(owners: Integers, tallies: Integers, moments: Floats) -> dict[int, Summary]:
+    no_histogram = repeat(np.empty(0, np.int64)), repeat(np.empty(0))
+    summaries = instances(Summary, *tallies.tolist(), *moments.tolist(), *no_histogram)
+    parts = defaultdict(list)
+    for owner, summary in zip(owners.tolist(), summaries, strict=True):
+        parts[owner].append(summary)
+    return {owner: merge_moments(its_parts) for owner, its_parts in parts.items()}

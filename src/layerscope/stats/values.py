@@ -1,13 +1,17 @@
 """What can be summarized, and how it is cut into dense pieces of bounded size."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from itertools import count, repeat
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from layerscope.bulk import tuples
 
 Values: TypeAlias = "Tensor | Sequence[Values]"
 SCALES = ("linear", "log")
+_ORDINARY = (Tensor, nn.Parameter)
 
 
 class Piece(NamedTuple):
@@ -17,6 +21,21 @@ class Piece(NamedTuple):
     tensor: Tensor
     numel: int
     weight: int = 1  # how many values each element stands for
+
+
+def all_pieces(mapping: Mapping[Any, object]) -> list[list[Piece]]:
+    """Each key's pieces. The usual case, one ordinary tensor a key, is checked for in one sweep."""
+    tensors: list[Any] = list(mapping.values())
+    builds_graph = torch.is_grad_enabled()
+    if all(
+        type(t) in _ORDINARY
+        and t.layout is torch.strided
+        and not (t.is_meta or t.is_nested or t.is_quantized or (builds_graph and t.requires_grad))
+        for t in tensors
+    ):
+        pieces = tuples(Piece, zip(count(), tensors, map(Tensor.numel, tensors), repeat(1)))
+        return [[piece] if piece.numel else [] for piece in pieces]
+    return [pieces_of(owner, key, values) for owner, (key, values) in enumerate(mapping.items())]
 
 
 def pieces_of(owner: int, key: object, values: object) -> list[Piece]:
@@ -63,6 +82,11 @@ def cut(piece: Piece, limit: int) -> list[Piece]:
         return [piece]
     views = _views(piece.tensor, limit)
     return [Piece(piece.owner, view, view.numel(), piece.weight) for view in views]
+
+
+def flattened(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each tensor with one dimension. Asking is cheaper than a `flatten` that does nothing."""
+    return [tensor if tensor.ndim == 1 else tensor.flatten() for tensor in tensors]
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

@@ -11,15 +11,14 @@ from layerscope.records import (
     Audio,
     Frame,
     Graph,
-    Histogram,
     HParams,
     Image,
     Matrix,
     Points,
-    Scalar,
     Table,
     Text,
 )
+from layerscope.sinks.kinds import by_kind
 from layerscope.sinks.tensorboard import artifacts, summaries, wire
 from layerscope.sinks.tensorboard.graphs import graph_event
 from layerscope.sinks.tensorboard.markdown import markdown
@@ -39,15 +38,13 @@ class Encoder:
 
     def events(self, frame: Frame) -> Iterator[bytes]:
         """One event with all of the frame's values, and one more if it has graphs."""
-        parts: list[bytes] = []
+        scalars, histograms, others = by_kind(frame.records)
+        parts = [wire.scalar(record.tag, record.value) for record in scalars]
+        parts += wire.histograms(histograms)
         passages: list[Passage] = []
         has_graph = False
-        for record in frame.records:
+        for record in others:
             match record:
-                case Scalar():
-                    parts.append(wire.scalar(record.tag, record.value))
-                case Histogram():
-                    parts.append(wire.histogram(record.tag, record.summary))
                 case Image():
                     parts.append(summaries.image(record.tag, record.pixels, record.caption))
                 case Audio():
@@ -74,7 +71,7 @@ class Encoder:
         for tag, said in self._passages.gather(replace(frame, records=tuple(passages))):
             parts.append(summaries.text(tag, markdown(said)))
         if parts:
-            yield wire.event(frame.x, b"".join(parts))
+            yield wire.event(frame.x, parts)
         if has_graph:
             yield graph_event(self._graphs.values(), next(self._graph_versions))
 
@@ -82,7 +79,7 @@ class Encoder:
         """The events that were waiting for more."""
         if self._hparams_are_due:
             self._hparams_are_due = False
-            yield wire.event(0, summaries.hparams(self._hparams))
+            yield wire.event(0, [summaries.hparams(self._hparams)])
 
     def _take_hparams(self, record: HParams) -> list[bytes]:
         """The HParams tab shows only a run's first entry, so that waits for the metrics."""

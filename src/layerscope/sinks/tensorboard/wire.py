@@ -8,21 +8,28 @@ messages join by concatenation, so the rarer kinds are still built with those cl
 import math
 import struct
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
+from itertools import chain
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from layerscope.records import Histogram
 from layerscope.summary import Summary
 
 # A field's first byte is its number times 8, plus 0 (integer), 1 (double), 2 (bytes) or 5 (float).
 _SUMMARY_VALUE = _VALUE_TAG = b"\x0a"
 _VALUE_FLOAT = b"\x15"
 _VALUE_HISTOGRAM = _EVENT_SUMMARY = b"\x2a"
-_HISTOGRAM_MOMENTS = struct.Struct("<" + "B8s" * 2 + "Bd" * 3)
-_HISTOGRAM_LIMITS, _HISTOGRAM_COUNTS = b"\x32", b"\x3a"
+_HISTOGRAM_MOMENTS = b"\x09", b"\x11", b"\x19", b"\x21", b"\x29"  # min, max, count, sum, squares
+_HISTOGRAM_BUCKETS = b"\x32", b"\x3a"  # upper limits, counts
 _EVENT_TIME, _EVENT_STEP = b"\x09", b"\x10"
 _DOUBLE = np.dtype("<f8")
+_FLOAT = struct.Struct("<f")
 _MOST_TAGS = 2**14
 
 
@@ -49,39 +56,62 @@ def _opening(tag: str, key: bytes, size: int) -> bytes:
 def scalar(tag: str, value: float) -> bytes:
     """A serialized `Summary` of one number, as the float32 that TensorBoard stores."""
     try:
-        number = struct.pack("<f", value)
+        number = _FLOAT.pack(value)
     except OverflowError:
-        number = struct.pack("<f", math.copysign(math.inf, value))
+        number = _FLOAT.pack(math.copysign(math.inf, value))
     return _opening(tag, _VALUE_FLOAT, 4) + number
 
 
-def histogram(tag: str, summary: Summary) -> bytes:
-    """A serialized `Summary` of one histogram."""
-    counts, edges = summary.counts, summary.edges
-    if not (counts[0] and counts[-1]):
+def histograms(records: Iterable[Histogram]) -> list[bytes]:
+    """Parts that join to a serialized `Summary`. Histograms of one size are encoded together."""
+    by_size = defaultdict(list)
+    for record in records:
+        by_size[len(record.summary.counts)].append(record)
+    return [part for size, alike in by_size.items() if size for part in _histograms(alike, size)]
+
+
+def _histograms(records: list[Histogram], bins: int) -> list[bytes]:
+    summaries = [record.summary for record in records]
+    counts = np.concatenate([summary.counts for summary in summaries]).reshape(-1, bins)
+    edges = np.concatenate([summary.edges for summary in summaries]).reshape(-1, bins + 1)
+    if not counts[:, [0, -1]].all():
         # With an empty outer bucket, TensorBoard's Rust loader serves edges that run backwards.
-        filled = counts.nonzero()[0]
-        if not len(filled):
-            return b""
-        counts, edges = counts[filled[0] : filled[-1] + 1], edges[filled[0] : filled[-1] + 2]
-    finite = summary.finite
-    total, squares = summary.mean * finite, summary.norm * summary.norm
-    limits = edges.astype(_DOUBLE, copy=False).tobytes()
-    length = _varint(len(limits) - 8)
-    moments = _HISTOGRAM_MOMENTS.pack(
-        9, limits[:8], 17, limits[-8:], 25, finite, 33, total, 41, squares
-    )
-    buckets = counts.astype(_DOUBLE).tobytes()
-    content = b"".join(
-        (moments, _HISTOGRAM_LIMITS, length, limits[8:], _HISTOGRAM_COUNTS, length, buckets)
-    )
-    return _opening(tag, _VALUE_HISTOGRAM, len(content)) + content
+        return histograms(Histogram(record.tag, _trimmed(record.summary)) for record in records)
+    finite = [summary.finite for summary in summaries]
+    totals = [summary.mean * size for summary, size in zip(summaries, finite, strict=True)]
+    moments = np.array([finite, totals, [summary.norm * summary.norm for summary in summaries]])
+    keys = (*_HISTOGRAM_MOMENTS, *(key + _varint(8 * bins) for key in _HISTOGRAM_BUCKETS))
+    fields = edges[:, 0], edges[:, -1], *moments, edges[:, 1:], counts
+    contents = _table(keys, fields)
+    size = len(contents[0])
+    parts = [b""] * (2 * len(records))
+    parts[::2] = [_opening(record.tag, _VALUE_HISTOGRAM, size) for record in records]
+    parts[1::2] = contents
+    return parts
 
 
-def event(step: int, summaries: bytes) -> bytes:
-    """A serialized `Event` that holds concatenated summaries."""
+def _table(keys: Sequence[bytes], fields: Sequence[NDArray[Any]]) -> list[bytes]:
+    """For each row, every field's key followed by its doubles."""
+    kinds: list[Any] = []
+    for key, field in zip(keys, fields, strict=True):
+        kinds += [("", f"V{len(key)}"), ("", _DOUBLE, field.shape[1:])]
+    table = np.empty(len(fields[0]), kinds)
+    for index, value in enumerate(chain(*zip(keys, fields, strict=True))):
+        table[f"f{index}"] = value
+    return table.view(f"V{table.itemsize}").tolist()
+
+
+def _trimmed(summary: Summary) -> Summary:
+    filled = summary.counts.nonzero()[0]
+    start, stop = (filled[0], filled[-1] + 1) if len(filled) else (0, 0)
+    counts, edges = summary.counts[start:stop], summary.edges[start : stop + 1]
+    return replace(summary, counts=counts, edges=edges)
+
+
+def event(step: int, summaries: Sequence[bytes]) -> bytes:
+    """A serialized `Event` that holds the concatenated summaries."""
     moment = _EVENT_TIME + struct.pack("<d", time.time()) + _EVENT_STEP + _varint(int(step) % 2**64)
-    return moment + _field(_EVENT_SUMMARY, summaries)
+    return b"".join([moment, _EVENT_SUMMARY, _varint(sum(map(len, summaries))), *summaries])
 
 
 def framed(data: bytes) -> bytes:
