@@ -74,3 +74,10 @@ def test_every_bfloat16(path):
     trained = codes.view(256, 256).T.requires_grad_()
     with torch.no_grad():
         check(summarize(trained), codes, 64)
+
+
+def test_millions_of_values_in_one_bin(path):
+    values = torch.full((2**22 + 2**20,), 0.3)
+    values[0], values[-1] = 0, 1
+    counts = summarize(values, 4).counts
+    assert counts.tolist() == [1, values.numel() - 2, 0, 1]

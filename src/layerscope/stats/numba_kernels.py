@@ -61,11 +61,12 @@ _STRETCH = 4 * _PAGE  # values that are summed by themselves, which keeps the ro
 _RUN = 256  # values whose bins are found, and then counted, while they are in the L1 cache
 _LANES = 8  # copies of the counters, so that a run of equal values does not wait on one address
 _PAIR_LANES = 4
-_PAIR_BINS = 64  # the counters for pairs must stay near the L1 cache
+_FEW_BINS = 64  # the counters for pairs must fit into the L1 cache
 _STREAMS = 4  # places that are read side by side, which memory serves faster than one
 _RING = 4 * WIDTH  # slots that wait to be counted
 _AHEAD = 512  # values
-_FEWEST_FOR_PAIRS = 1 << 16  # values, which pay for adding those counters up
+_FEWEST_FOR_PAIRS = 1 << 16  # values, which pay for adding the counters up
+_MOST_FOR_PAIRS = 3 << 17  # values: 16-bit counters in four lanes would overflow at 4 << 17
 
 
 def _kernel(function: Callable[..., Any]) -> Any:
@@ -173,37 +174,39 @@ def _count(
 
 
 @_kernel
-def _count_in_pairs(
-    values: Array, origin: float, factor: float, counts: Integers, pairs: Array, ring: Array
-) -> None:
+def _bin_of(values: Array, at: int, origin: float, factor: float, last: int) -> Any:
+    prefetch(values, at + _AHEAD)
+    place = (cast(load_whole(values, at), np.float64) + -origin) * factor
+    # Unsigned, so that even a value that changes under us has a bin.
+    return minimum(cast(place, np.int32), last)
+
+
+@_kernel
+def _count_in_pairs(values: Array, origin: float, factor: float, counts: Integers) -> None:
     """For finite values in the grid, as many as fill each stream with whole vectors.
 
     One increment, the slow step, counts two values. It comes a few rounds after their slot was
     found, so that the processor does both kinds of work at once.
     """
     last, length, turn = counts.size - 1, values.size // _STREAMS, 0
+    pairs, ring = np.zeros(_FEW_BINS**2 * _PAIR_LANES, np.uint16), np.zeros(_RING, np.int32)
     for start in range(0, length, WIDTH):
         for stream in range(0, _STREAMS, 2):
-            slot = full(np.int32(0))
-            for side in range(2):
-                at = start + (stream + side) * length
-                prefetch(values, at + _AHEAD)
-                place = (cast(load_whole(values, at), np.float64) + -origin) * factor
-                # Unsigned, so that a value that changes under us cannot lead outside `pairs`.
-                slot = slot * _PAIR_BINS + minimum(cast(place, np.int32), last)
-            store(ring, turn, slot)
+            front = _bin_of(values, start + stream * length, origin, factor, last)
+            back = _bin_of(values, start + (stream + 1) * length, origin, factor, last)
+            store(ring, turn, front * _FEW_BINS + back)
             turn = (turn + WIDTH) & (_RING - 1)
             for i in range(WIDTH):
                 counter = np.uint64(ring[np.uint64(turn + i)] * _PAIR_LANES + i % _PAIR_LANES)
-                pairs[counter] += np.uint32(1)
+                pairs[counter] += np.uint16(1)
     for i in range(WIDTH, _RING):
-        pairs[ring[(turn + i) % _RING] * _PAIR_LANES] += np.uint32(1)
+        pairs[ring[(turn + i) % _RING] * _PAIR_LANES] += np.uint16(1)
     counts[0] -= 2 * (_RING - WIDTH)  # the zeros that the ring started with
     for first in range(counts.size):
         for second in range(counts.size):
             total = 0
             for lane in range(_PAIR_LANES):
-                total += pairs[np.uint64((first * _PAIR_BINS + second) * _PAIR_LANES + lane)]
+                total += pairs[np.uint64((first * _FEW_BINS + second) * _PAIR_LANES + lane)]
             counts[first] += total
             counts[second] += total
 
@@ -220,10 +223,9 @@ def count(values: Array, offsets: Integers, grids: Floats, bins: int, inside: bo
     counts = np.empty((offsets.size - 1, bins), np.int64)
     lanes, slots = np.zeros((bins + 1) * _LANES, np.uint32), np.empty(_RUN, np.int32)
     gain, origin, factor = grids[0].tolist()
-    can_pair = inside and len(counts) == 1 and gain == 1 and bins <= _PAIR_BINS
-    paired = values.size // _RUN * _RUN if can_pair and values.size >= _FEWEST_FOR_PAIRS else 0
-    _count(values, np.maximum(offsets, paired), np.ascontiguousarray(grids), counts, lanes, slots)
-    if paired:
-        pairs, ring = np.zeros(_PAIR_BINS**2 * _PAIR_LANES, np.uint32), np.zeros(_RING, np.int32)
-        _count_in_pairs(values[:paired], origin, factor, counts[0], pairs, ring)
+    is_plain = inside and len(counts) == 1 and gain == 1 and bins <= _FEW_BINS
+    bulk = values.size // _RUN * _RUN if is_plain and values.size >= _FEWEST_FOR_PAIRS else 0
+    _count(values, np.maximum(offsets, bulk), np.ascontiguousarray(grids), counts, lanes, slots)
+    for start in range(0, bulk, _MOST_FOR_PAIRS):
+        _count_in_pairs(values[start:bulk][:_MOST_FOR_PAIRS], origin, factor, counts[0])
     return counts

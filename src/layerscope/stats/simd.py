@@ -121,11 +121,11 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
 
 @_intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Start to load `array[index]` into the L2 cache. It may lie past the end."""
+    """Start to load `array[index]` into the cache. It may lie past the end."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = _address(context, builder, array, args, ir.IntType(8))
-        flags = [_INT32(flag) for flag in (0, 2, 1)]  # for reading, into L2, as data
+        flags = [_INT32(flag) for flag in (0, 3, 1)]  # for reading, into L1, as data
         kind = ir.FunctionType(ir.VoidType(), [address.type, *(flag.type for flag in flags)])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
         builder.call(function, [address, *flags])
