@@ -16,6 +16,7 @@ from layerscope.context.reader import Reader
 from layerscope.context.view import View
 from layerscope.hooks.optimizers import held_by
 from layerscope.stats.quiet import quietly
+from layerscope.stats.rows import Integers
 
 if TYPE_CHECKING:
     from layerscope.context.step import Step
@@ -134,17 +135,22 @@ class Updates(Reader):
         if not before.is_cuda:  # not every other device has float64
             before, after = before.cpu(), after.cpu()
         wide = torch.complex128 if before.is_complex() else torch.float64
-        rows = torch.stack([after, before]).to(wide)
+        rows = before.new_empty((2, len(before)), dtype=wide)
         change, weight = rows.unbind()
-        change.sub_(weight)
+        change.copy_(after).sub_(weight.copy_(before))
         rows = rows.abs() if rows.is_complex() else rows
         rows.mul_(rows)
-        if rows.is_cpu:  # where `segment_reduce` takes five times as long
-            return torch.from_numpy(
-                np.add.reduceat(rows.numpy(), lengths.cumsum() - lengths, axis=1)
-            )
-        sizes = torch.from_numpy(np.array([lengths, lengths])).to(rows.device, non_blocking=True)
-        return torch.segment_reduce(rows, "sum", lengths=sizes, axis=1, unsafe=True)
+        return (_sums_on_the_cpu if rows.is_cpu else _sums_on_a_device)(rows, lengths)
+
+
+def _sums_on_a_device(rows: Tensor, lengths: Integers) -> Tensor:
+    sizes = torch.from_numpy(np.array([lengths, lengths])).to(rows.device, non_blocking=True)
+    return torch.segment_reduce(rows, "sum", lengths=sizes, axis=1, unsafe=True)
+
+
+def _sums_on_the_cpu(rows: Tensor, lengths: Integers) -> Tensor:
+    """There, `segment_reduce` adds one value at a time."""
+    return torch.from_numpy(np.add.reduceat(rows.numpy(), lengths.cumsum() - lengths, axis=1))
 
 
 def _can_sample(tensor: Tensor) -> bool:
@@ -180,7 +186,8 @@ def _spread_sample(tensor: Tensor, size: int) -> Tensor:
     ordered = stats.in_memory_order(tensor)
     places, run = _places(tensor.numel(), size, tensor.device)
     if ordered.is_contiguous():
-        return ordered.view(-1).unfold(0, run, run).index_select(0, places).view(-1)
+        runs = ordered.as_strided((ordered.numel() // run, run), (run, 1))
+        return runs.index_select(0, places).view(-1)
     positions = places.unsqueeze(1) * run + torch.arange(run, device=tensor.device)
     return ordered.take(positions).view(-1)
 

@@ -33,14 +33,14 @@ class Block:
         self.in_place = in_place  # whether the kernels read the tensor's own memory
         self._tensors = [piece.tensor for piece in pieces]
         self._scale = scale
-        self._kept: NDArray[Any] | None = None
+        self._kept = load(self._tensors, self.numel, scale) if in_place else None
 
     def values(self, keep: bool) -> NDArray[Any]:
         """The block as a flat array. With `keep`, a copy is held for the second phase."""
         if self._kept is not None:
             return self._kept
         values = load(self._tensors, self.numel, self._scale)
-        if keep or self.in_place:
+        if keep:
             self._kept = values
         return values
 
@@ -82,18 +82,20 @@ def summarize(blocks: Sequence[Block], totals: Integers) -> tuple[Layout, Floats
     keys, bins = totals.shape
     layout = Layout.joined([block.layout for block in blocks])
     is_whole = np.bincount(layout.owners, minlength=keys) == 1
+    # Where no other block shares its ranges, a block is counted while it is in the cache.
+    alone = {block for block in blocks if bins and is_whole[block.layout.owners].all()}
 
+    # A kernel pushes Python's own code out of the cache, so little of it stands between two.
     def work(block: Block, values: NDArray[Any]) -> tuple[Floats, Integers | None]:
         table = KERNELS.run("measure", values, block.offsets)
-        if not (bins and is_whole[block.layout.owners].all()):
+        if block not in alone:
             return table, None
-        # No other block shares these ranges, so count while the values are in the cache.
         grids = rows.grids(table[:, rows.LOW], table[:, rows.HIGH], bins)
         inside = _is_finite(block, table)
         return table, KERNELS.run("count", values, block.offsets, grids, bins, inside)
 
     tables, left, finite = [], [], set()
-    for block, (table, counts) in zip(blocks, _each(blocks, work), strict=True):
+    for block, (table, counts) in zip(blocks, list(_each(blocks, work)), strict=True):
         tables.append(table)
         if counts is not None:
             totals[block.layout.owners] += counts * block.layout.weights[:, None]
@@ -133,7 +135,7 @@ def count(
 
 
 def _is_finite(block: Block, table: Floats) -> bool:
-    return bool(table[:, rows.FINITE].sum() == block.numel)
+    return sum(table[:, rows.FINITE].tolist()) == block.numel
 
 
 def _each(blocks: Sequence[Block], work: Callable[[Block, NDArray[Any]], T]) -> Iterator[T]:

@@ -6,6 +6,7 @@ import sys
 import threading
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 from layerscope.errors import describe, warn
@@ -23,6 +24,10 @@ class Kernels:
     def _installed(self) -> bool:
         return sys.modules.get("numba") is not None or find_spec("numba") is not None
 
+    @functools.cached_property
+    def _compiled(self) -> ModuleType:
+        return import_module("layerscope.stats.numba_kernels")
+
     @property
     def fast(self) -> bool:
         """Whether Numba is in use."""
@@ -32,7 +37,7 @@ class Kernels:
         """Call `measure` or `count`."""
         if self.fast:
             try:
-                return getattr(import_module("layerscope.stats.numba_kernels"), name)(*args)
+                return getattr(self._compiled, name)(*args)
             except Exception as error:  # each dtype compiles on its first call, so any may fail
                 self._give_up(error)
         return getattr(array_kernels, name)(*args)

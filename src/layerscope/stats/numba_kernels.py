@@ -122,55 +122,47 @@ def _sums_about(values: Array, gain: float, centre: float) -> tuple[float, float
 
 
 @_kernel
-def _measure(values: Array, offsets: Integers, table: Floats) -> None:
-    for piece in range(offsets.size - 1):
-        part, row = values[offsets[piece] : offsets[piece + 1]], table[piece]
-        total, squares = _scan(part, row)
-        finite, peak = row[FINITE], max(-row[LOW], row[HIGH])
-        if finite == 0:
-            continue
-        gain = 1 / GAIN if peak > EXTREME else GAIN if 0 < peak < 1 / EXTREME else 1.0
-        mean = variance = 0.0
-        for attempt in range(3):
-            if attempt or gain != 1:
-                total, squares = _sums_about(part, gain, mean)
-            shift = total / finite
-            mean, variance = mean + shift, squares / finite - shift * shift
-            if shift * shift <= CANCELLATION * variance:
-                break
-        variance = variance if variance > 0 else 0.0
-        row[MEAN], row[STD] = mean / gain, math.sqrt(variance) / gain
-        row[NORM] = math.sqrt(finite * (mean * mean + variance)) / gain
+def _measure(values: Array, row: Floats) -> None:
+    total, squares = _scan(values, row)
+    finite, peak = row[FINITE], max(-row[LOW], row[HIGH])
+    if finite == 0:
+        return
+    gain = 1 / GAIN if peak > EXTREME else GAIN if 0 < peak < 1 / EXTREME else 1.0
+    mean = variance = 0.0
+    for attempt in range(3):
+        if attempt or gain != 1:
+            total, squares = _sums_about(values, gain, mean)
+        shift = total / finite
+        mean, variance = mean + shift, squares / finite - shift * shift
+        if shift * shift <= CANCELLATION * variance:
+            break
+    variance = variance if variance > 0 else 0.0
+    row[MEAN], row[STD] = mean / gain, math.sqrt(variance) / gain
+    row[NORM] = math.sqrt(finite * (mean * mean + variance)) / gain
 
 
 @_kernel
-def _count(
-    values: Array, offsets: Integers, grids: Floats, counts: Integers, lanes: Array, slots: Array
-) -> None:
-    bins = counts.shape[1]
-    for piece in range(offsets.size - 1):
-        gain, origin, factor = grids[piece, 0], grids[piece, 1], grids[piece, 2]
-        stop = offsets[piece + 1]
-        part = values[:stop]
-        for start in range(offsets[piece], stop, _RUN):
-            size = min(_RUN, stop - start)
-            for at in range(0, size, WIDTH):
-                x = load(part, start + at)
-                place = multiply_add(cast(x, np.float64), gain, -origin) * factor
-                slot = cast(minimum(maximum(place, 0), bins - 1), np.int32)
-                store(slots, at, where(is_finite(x), slot, bins))  # a spare bin takes the rest
-            for at in range(0, size, WIDTH):
-                prefetch(part, start + at + _STRETCH)
-                for i in range(WIDTH):  # unsigned, so that no negative index is looked for
-                    counter = np.uint64(slots[np.uint64(at + i)] * _LANES + i % _LANES)
-                    lanes[counter] += np.uint32(1)
-        for i in range(bins):
-            total = 0
-            for lane in range(_LANES):
-                counter = np.uint64(i * _LANES + lane)
-                total += lanes[counter]
-                lanes[counter] = 0
-            counts[piece, i] = total
+def _count(values: Array, grid: Floats, counts: Integers, lanes: Array, slots: Array) -> None:
+    """Add to `counts`. `slots` is scratch, and so is `lanes`, whose bins start and end as zeros."""
+    bins, gain, origin, factor = counts.size, grid[0], grid[1], grid[2]
+    for start in range(0, values.size, _RUN):
+        size = min(_RUN, values.size - start)
+        for at in range(0, size, WIDTH):
+            x = load(values, start + at)
+            place = multiply_add(cast(x, np.float64), gain, -origin) * factor
+            slot = cast(minimum(maximum(place, 0), bins - 1), np.int32)
+            store(slots, at, where(is_finite(x), slot, bins))  # a spare bin takes the rest
+        for at in range(0, size, WIDTH):
+            prefetch(values, start + at + _PAGE)
+            for i in range(WIDTH):  # unsigned, so that no negative index is looked for
+                lanes[np.uint64(slots[np.uint64(at + i)] * _LANES + i % _LANES)] += np.uint32(1)
+    for i in range(bins):
+        total = 0
+        for lane in range(_LANES):
+            counter = np.uint64(i * _LANES + lane)
+            total += lanes[counter]
+            lanes[counter] = 0
+        counts[i] += total
 
 
 @_kernel
@@ -211,21 +203,25 @@ def _count_in_pairs(values: Array, origin: float, factor: float, counts: Integer
             counts[second] += total
 
 
+@_kernel
 def measure(values: Array, offsets: Integers) -> Floats:
     """A row of tallies and moments for each piece."""
     table = np.zeros((offsets.size - 1, COLUMNS))
-    _measure(values, offsets, table)
+    for piece in range(len(table)):
+        _measure(values[offsets[piece] : offsets[piece + 1]], table[piece])
     return table
 
 
+@_kernel
 def count(values: Array, offsets: Integers, grids: Floats, bins: int, inside: bool) -> Integers:
     """Each piece's counts over its grid. `inside` promises finite values within their grids."""
-    counts = np.empty((offsets.size - 1, bins), np.int64)
+    counts = np.zeros((offsets.size - 1, bins), np.int64)
     lanes, slots = np.zeros((bins + 1) * _LANES, np.uint32), np.empty(_RUN, np.int32)
-    gain, origin, factor = grids[0].tolist()
-    is_plain = inside and len(counts) == 1 and gain == 1 and bins <= _FEW_BINS
-    bulk = values.size // _RUN * _RUN if is_plain and values.size >= _FEWEST_FOR_PAIRS else 0
-    _count(values, np.maximum(offsets, bulk), np.ascontiguousarray(grids), counts, lanes, slots)
-    for start in range(0, bulk, _MOST_FOR_PAIRS):
-        _count_in_pairs(values[start:bulk][:_MOST_FOR_PAIRS], origin, factor, counts[0])
+    for piece in range(len(counts)):
+        part, grid = values[offsets[piece] : offsets[piece + 1]], grids[piece]
+        while inside and grid[0] == 1 and bins <= _FEW_BINS and part.size >= _FEWEST_FOR_PAIRS:
+            size = min(part.size // _RUN * _RUN, _MOST_FOR_PAIRS)
+            _count_in_pairs(part[:size], grid[1], grid[2], counts[piece])
+            part = part[size:]
+        _count(part, grid, counts[piece], lanes, slots)
     return counts

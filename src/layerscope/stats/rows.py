@@ -40,12 +40,20 @@ def gains(low: Floats, high: Floats) -> Floats:
     return np.where(peak > EXTREME, 1 / GAIN, np.where(peak < 1 / EXTREME, GAIN, 1.0))
 
 
-@quietly
 def grids(low: Floats, high: Floats, bins: int) -> Floats:
     """Gain, origin and factor for each range. One with no width sends everything to bin 0."""
+    if low.size == 1:  # a large tensor's, for which array operations are mostly overhead
+        first, last = low.item(), high.item()
+        if first < last and 1 / EXTREME <= max(-first, last) <= EXTREME:
+            return np.array([[1.0, first, bins / (last - first)]])
+    return _grids(low, high, bins)
+
+
+@quietly
+def _grids(low: Floats, high: Floats, bins: int) -> Floats:
     gain = gains(low, high)
     origin = low * gain
-    found = np.array([gain, origin, bins / (high * gain - origin)]).T
+    found = np.stack([gain, origin, bins / (high * gain - origin)], axis=1)
     found[~(high > low)] = 1.0, 0.0, 0.0
     return found
 
