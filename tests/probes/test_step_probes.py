@@ -10,7 +10,7 @@ from torch import nn
 
 import layerscope
 from layerscope import LayerscopeWarning, probes
-from layerscope.context import memory
+from layerscope.context import memory, updates
 from layerscope.probes import GradientHistograms, MemoryUsage, OptimizerStats, WeightStats
 from tests.support.loops import FRONTS, PROBES, arrays, mlp
 from tests.support.memory_sink import MemorySink
@@ -120,6 +120,16 @@ def test_the_update_ratio_in_other_dtypes(dtype):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     sink = one_step(model, [WeightStats()], optimizer, lambda model: model.w.abs().sum())
     assert sink.scalars("update_ratio/w") == {0: pytest.approx(0.25)}
+
+
+def test_update_ratios_by_the_sums_that_a_gpu_takes(monkeypatch):
+    monkeypatch.setattr(updates, "_sums_on_the_cpu", updates._sums_on_a_device)
+    model = mlp()
+    before = arrays(model)
+    sink = one_step(model, [WeightStats()])
+    for name, after in arrays(model).items():
+        ratio = np.linalg.norm(after - before[name]) / np.linalg.norm(before[name])
+        assert sink.scalars(f"update_ratio/{name}") == {0: pytest.approx(ratio)}
 
 
 def test_the_update_ratio_of_a_zero_weight_is_not_a_number():

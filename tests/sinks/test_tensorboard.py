@@ -71,6 +71,28 @@ def test_empty_outer_buckets_are_cut():
     np.testing.assert_equal(stored[0], ([1, 0, 1], [1, 2, 3, 4]))
 
 
+def test_histograms_of_several_sizes_in_one_frame_keep_their_tags():
+    five = summary_of([0, 5], 5)
+    summaries = {
+        "whole": five,
+        "constant": summary_of([7, 7], 5),
+        "cut": replace(five, counts=np.array([0, 0, 1, 1, 0])),
+        "no finite value": replace(five, nan=2, counts=five.counts[:0], edges=five.edges[:0]),
+        "two": summary_of([0, 3, 4], 2),
+    }
+    events = written(Frame(0, tuple(Histogram(*pair) for pair in summaries.items())))
+    np.testing.assert_equal(
+        {tag: events.histograms(tag)[0] for tag in events.tags()},
+        {
+            "whole": ([1, 0, 0, 0, 1], [0, 1, 2, 3, 4, 5]),
+            "constant": ([2], [7, 7]),
+            "cut": ([1, 1], [2, 3, 4]),
+            "two": ([1, 2], [0, 2, 4]),
+        },
+    )
+    assert all(events.steps(tag) == [0] for tag in events.tags())
+
+
 def test_a_scalar_beyond_float32_is_infinite():
     assert written(Frame(-1, (Scalar("s", -1e300),))).scalars("s") == {-1: -math.inf}
 
