@@ -1,9 +1,5 @@
-"""`Conductor`: what a front end drives. It leads the observers and writes their records."""
+"""`Conductor`: what a front end drives. It leads the observers through a run."""
 
-import atexit
-import sys
-import time
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -17,20 +13,19 @@ from layerscope.context.target import Target
 from layerscope.context.tracked import Tracking
 from layerscope.errors import describe
 from layerscope.monitor.attachments import Attachments, Subject
+from layerscope.monitor.delivery import Delivery
 from layerscope.monitor.journal import Journal
 from layerscope.monitor.observer import Observer
 from layerscope.monitor.outlet import Outlet, is_disabled
+from layerscope.monitor.running import RUNNING
 from layerscope.monitor.schedule import BatchCount
 from layerscope.monitor.slots import Slot
 from layerscope.monitor.tally import Tally
 from layerscope.probes.base import Probe
-from layerscope.records import Finding, Frame, Position, Record
-from layerscope.sinks.base import Resumable, Sink
+from layerscope.records import Finding, Frame, Position
+from layerscope.sinks.base import Sink
 
-_ADVANCE_SECONDS = 1.0
 _LONGEST_CAUSE = 300
-
-_running: "weakref.WeakSet[Conductor]" = weakref.WeakSet()
 
 
 class Conductor:
@@ -66,8 +61,7 @@ class Conductor:
         self._resumed: BatchCount | None = None
         self._steps_done = 0
         self._batches_seen = 0
-        self._advanced = 0.0
-        self._has_written = False
+        self._delivery = Delivery(self)
 
     @property
     def position(self) -> Position:
@@ -102,7 +96,8 @@ class Conductor:
             if (outlet := self.attachments.outlet_for(sink)) not in common:
                 common.append(outlet)
                 added.append(outlet)
-        self._welcome(known)
+        if self.running:
+            self._delivery.tell("begin", but=known)
         return added
 
     def attach(
@@ -122,8 +117,8 @@ class Conductor:
         if not probes and attachments.same_as(subject) not in attachments.subjects:
             attachments.subjects.append(subject)  # `track` needs no probe
             added[subject] = []
-        self._welcome(known)
         if self.running:
+            self._delivery.tell("begin", but=known)
             for part, slots in added.items():
                 self._observe(part, slots)
         return [slot for slots in added.values() for slot in slots]
@@ -156,15 +151,13 @@ class Conductor:
         self.finish(failed=True)
         self.running = True
         self.findings = []
-        _running.add(self)
+        RUNNING.add(self)
         self.step = self._next_step = self._last_step = position.step
         self.epoch, self.between_epochs = position.epoch, False
-        sinks = (outlet.sink for outlet in self.outlets())
-        stored = (sink.stored_position() for sink in sinks if isinstance(sink, Resumable))
-        self.tally.resume(position, stored, self.world_size)
+        self.tally.resume(position, self._delivery.stored_positions(), self.world_size)
         self._steps_done = position.step if resumed is None else resumed.batches
         self._resumed, self._batches_seen = resumed, 0
-        self._welcome([])
+        self._delivery.tell("begin")
         for subject in self.attachments.subjects:
             self._observe(subject, subject.slots)
         self.journal.catch_up()
@@ -196,10 +189,7 @@ class Conductor:
             observer.end_batch(partial(loss, subject))
             if observer.window_is_over if ends_step is None else ends_step:
                 self._end_step(observer)
-        # A resume supersedes the records past the stored position, so it must keep up with them.
-        if (now := time.monotonic()) - self._advanced > _ADVANCE_SECONDS or self._has_written:
-            self._advanced, self._has_written = now, False
-            self._tell("advance")
+        self._delivery.keep_up()
 
     def end_epoch(self, epoch: int) -> None:
         """`epoch` epochs are now finished."""
@@ -208,7 +198,7 @@ class Conductor:
             observer.target.epoch = epoch
             self._between_steps(observer, "end_epoch")
         self.epoch, self.between_epochs = epoch, True
-        self._tell("advance")
+        self._delivery.tell("advance")
 
     def move_to(self, step: int, epoch: int) -> None:
         """The user has set the counts of a plain loop."""
@@ -219,7 +209,7 @@ class Conductor:
         if moved:
             self._last_step = step
         if self.running:
-            self._tell("begin" if went_back else "advance")
+            self._delivery.tell("begin" if went_back else "advance")
         for observer in self._observers.values():
             observer.target.epoch = epoch
             if moved:
@@ -232,9 +222,7 @@ class Conductor:
 
     def write(self, frame: Frame) -> None:
         """Hand a frame that comes from no probe to every sink."""
-        self._has_written = True
-        for outlet in self.outlets():
-            outlet.write(frame)
+        self._delivery.write(frame)
         if not self.running:
             self.flush()
 
@@ -247,11 +235,11 @@ class Conductor:
             return
         self.running = False
         self.tally.count_calls(None)
-        _running.discard(self)
+        RUNNING.discard(self)
         observers, self._observers = list(self._observers.values()), {}
         with ExitStack() as stack:
             stack.callback(self.flush)
-            stack.callback(self._tell, "finish")
+            stack.callback(self._delivery.tell, "finish")
             for observer in observers:
                 stack.callback(observer.release)
             self.journal.drain()
@@ -269,17 +257,15 @@ class Conductor:
     def flush(self) -> None:
         self.journal.drain()
         if self.running:
-            self._tell("advance")
-        for outlet in self.outlets():
-            outlet.call("flush")
+            self._delivery.tell("advance")
+        self._delivery.call("flush")
 
     def close(self, *, failed: bool = False, error: BaseException | None = None) -> None:
         try:
             self.journal.catch_up()
             self.finish(failed=failed, error=error)
         finally:
-            for outlet in self.outlets():
-                outlet.call("close")
+            self._delivery.call("close")
 
     def _observe(self, subject: Subject, slots: list[Slot]) -> None:
         if subject not in self._observers:
@@ -322,38 +308,8 @@ class Conductor:
             self._write(observer, self._last_step)
 
     def _write(self, observer: Observer, step: int, loss: float | None = None) -> None:
-        notes = observer.take_common()
-        if loss is None and not notes and not any(slot.records for slot in observer.slots):
-            return
-        self._has_written = True
-        common = self.attachments.common
-        routed: dict[Outlet, list[Record]] = {outlet: [] for outlet in common}
-        for slot in observer.slots:
-            records, slot.records = slot.records, []
-            self.findings += [record for record in records if type(record) is Finding]
-            for outlet in dict.fromkeys([*common, *slot.outlets]):
-                routed.setdefault(outlet, []).extend(records)
-        for outlet, records in routed.items() if self.rank == 0 else ():
-            if records or notes or loss is not None:
-                outlet.write(Frame(step, (*records, *notes), self.epoch, loss=loss))
-
-    def _welcome(self, known: list[Outlet]) -> None:
-        if self.running:
-            for outlet in self.outlets():
-                if outlet not in known:
-                    outlet.tell("begin", self.position)
-
-    def _tell(self, event: str) -> None:
-        for outlet in self.outlets():
-            outlet.tell(event, self.position)
-
-
-def running_conductors() -> list[Conductor]:
-    return list(_running)
-
-
-@atexit.register
-def _close_what_still_runs() -> None:
-    """Ignite has no safe event for a crash, and `watch` may be used without `with`."""
-    for conductor in running_conductors():
-        conductor.close(failed=True, error=getattr(sys, "last_value", None))
+        notes, slots = observer.take_common(), observer.slots
+        if loss is not None or notes or any(slot.records for slot in slots):
+            self.findings += [r for slot in slots for r in slot.records if type(r) is Finding]
+            shared = Frame(step, tuple(notes), self.epoch, loss=loss)
+            self._delivery.route(slots, self.attachments.common, shared)

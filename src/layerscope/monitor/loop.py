@@ -8,10 +8,11 @@ from torch.optim import Optimizer
 
 from layerscope import options
 from layerscope.monitor.attachments import Subject, as_probes
-from layerscope.monitor.conductor import Conductor, running_conductors
+from layerscope.monitor.conductor import Conductor
 from layerscope.monitor.destinations import FallbackTensorBoard, as_list, as_sink, report_sinks
 from layerscope.monitor.monitor import Monitor
 from layerscope.monitor.outlet import destination
+from layerscope.monitor.running import RUNNING
 from layerscope.probes import defaults
 from layerscope.probes.base import Probe
 from layerscope.records import Position
@@ -76,7 +77,7 @@ def _close_superseded(whole: Subject, probes: list[Probe], sinks: list[Sink]) ->
     def places(sinks: Iterable[Sink]) -> set[object]:
         return {None if isinstance(s, FallbackTensorBoard) else destination(s) for s in sinks}
 
-    for earlier in running_conductors():
+    for earlier in list(RUNNING):
         attachments = earlier.attachments
         same_place = places(sinks) & places(outlet.sink for outlet in attachments.common)
         if any(

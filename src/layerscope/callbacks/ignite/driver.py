@@ -8,8 +8,9 @@ from torch import Tensor
 
 from layerscope.context.ranks import rank_and_world_size
 from layerscope.errors import missing_extra
-from layerscope.monitor.conductor import Conductor, running_conductors
+from layerscope.monitor.conductor import Conductor
 from layerscope.monitor.monitor import Monitor
+from layerscope.monitor.running import RUNNING
 from layerscope.monitor.schedule import BatchCount
 from layerscope.records import Position
 
@@ -63,7 +64,7 @@ class Driver:
 
     def _started(self, engine: Any) -> None:
         self.conductor.abandon()  # what a crash has left, here or on an earlier engine
-        for other in running_conductors():
+        for other in list(RUNNING):
             if (
                 isinstance(other, _EngineConductor)
                 and other.has_open_step
