@@ -75,7 +75,7 @@ def test_histograms_of_several_sizes_in_one_frame_keep_their_tags():
     five = summary_of([0, 5], 5)
     summaries = {
         "whole": five,
-        "constant": summary_of([7, 7], 5),
+        "constant": replace(summary_of([7, 7], 1), edges=np.array([7.0, 7.0])),
         "cut": replace(five, counts=np.array([0, 0, 1, 1, 0])),
         "no finite value": replace(five, nan=2, counts=five.counts[:0], edges=five.edges[:0]),
         "two": summary_of([0, 3, 4], 2),
