@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+from layerscope.errors import first_few
+
 _PATIENCE_SECONDS = 10
 _MOST_FILES = 20
 
@@ -33,8 +35,7 @@ def describe_repository(folder: Path) -> str:
     lines.append(f"dirty: {'yes' if changed else 'no'}")
     for label, paths in (("changed", changed), ("untracked", untracked)):
         if paths:
-            more = f" and {len(paths) - _MOST_FILES} more" if len(paths) > _MOST_FILES else ""
-            lines.append(f"{label}: {', '.join(paths[:_MOST_FILES])}{more}")
+            lines.append(f"{label}: {first_few(paths, _MOST_FILES)}")
     return "\n".join(lines)
 
 

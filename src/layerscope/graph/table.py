@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from layerscope.errors import first_few
 from layerscope.graph.builder import Shape
 from layerscope.graph.tree import reason_of
 from layerscope.records import Graph, Layer, Table
@@ -36,6 +37,4 @@ def _row(layer: Layer) -> tuple[str, ...]:
 
 
 def _shapes(shapes: Sequence[Shape]) -> str:
-    shown = ", ".join(str(list(shape)).replace("-1", "?") for shape in shapes[:_SHAPES_SHOWN])
-    hidden = len(shapes) - _SHAPES_SHOWN
-    return f"{shown} and {hidden} more" if hidden > 0 else shown
+    return first_few([str(list(shape)).replace("-1", "?") for shape in shapes], _SHAPES_SHOWN)

@@ -13,6 +13,7 @@ from layerscope.hooks.handles import Hooks
 from layerscope.hooks.output_gradients import on_gradient
 from layerscope.hooks.shards import local
 from layerscope.hooks.structure import Path, tensors_in
+from layerscope.stats import in_memory_order
 
 Range = tuple[Tensor, Tensor]
 """The least and the greatest value. Both are NaN if any value is."""
@@ -125,10 +126,7 @@ def measurable(value: Any) -> list[tuple[Path, Tensor]]:
 
 
 def range_of(tensor: Tensor) -> Range:
-    values = local(tensor.detach())
-    if not values.is_contiguous():  # in memory's order it needs no copy, as with channels-last
-        values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
-    least, greatest = torch.aminmax(values)
+    least, greatest = torch.aminmax(in_memory_order(local(tensor.detach())))  # so it needs no copy
     return least, greatest
 
 

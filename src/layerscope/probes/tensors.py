@@ -20,9 +20,7 @@ _MOST_DEFAULT_NAMES = 300
 
 def true_norm(summary: Summary) -> float:
     """The norm that the optimizer would compute: one NaN or infinity spoils it."""
-    return (
-        math.nan if summary.nan else math.inf if summary.posinf or summary.neginf else summary.norm
-    )
+    return math.nan if summary.nan else math.inf if summary.non_finite else summary.norm
 
 
 STATS: dict[str, Callable[[Summary], float]] = {
@@ -122,7 +120,7 @@ class TensorProbe(StepProbe):
             values = map(STATS[stat], linear.values())
             records += instances(Scalar, self.tags(f"{singular}_{stat}", linear), values)
         for name, summary in linear.items():
-            if summary.nan or summary.posinf or summary.neginf:
+            if summary.non_finite:
                 records.append(Scalar(self.tag(f"{singular}_non_finite", name), summary.non_finite))
         return records
 
