@@ -11,14 +11,15 @@ from layerscope.records import (
     Audio,
     Frame,
     Graph,
+    Histogram,
     HParams,
     Image,
     Matrix,
     Points,
+    Scalar,
     Table,
     Text,
 )
-from layerscope.sinks.kinds import by_kind
 from layerscope.sinks.tensorboard import artifacts, summaries, wire
 from layerscope.sinks.tensorboard.graphs import graph_event
 from layerscope.sinks.tensorboard.markdown import markdown
@@ -38,13 +39,16 @@ class Encoder:
 
     def events(self, frame: Frame) -> Iterator[bytes]:
         """One event with all of the frame's values, and one more if it has graphs."""
-        scalars, histograms, others = by_kind(frame.records)
-        parts = [wire.scalar(record.tag, record.value) for record in scalars]
-        parts += wire.histograms(histograms)
+        parts: list[bytes] = []
+        histograms: list[Histogram] = []
         passages: list[Passage] = []
         has_graph = False
-        for record in others:
+        for record in frame.records:
             match record:
+                case Scalar():
+                    parts.append(wire.scalar(record.tag, record.value))
+                case Histogram():
+                    histograms.append(record)
                 case Image():
                     parts.append(summaries.image(record.tag, record.pixels, record.caption))
                 case Audio():
@@ -68,6 +72,7 @@ class Encoder:
                     has_graph = True
                 case _:
                     passages.append(record)
+        parts += wire.histograms(histograms)
         for tag, said in self._passages.gather(replace(frame, records=tuple(passages))):
             parts.append(summaries.text(tag, markdown(said)))
         if parts:
