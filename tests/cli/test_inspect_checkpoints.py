@@ -23,10 +23,6 @@ from layerscope.errors import LayerscopeWarning
 from tests.support.inspected import Tokens, classifier, stack
 from tests.support.releases import loads_old_format, needs_torchscript
 
-needs_stand_ins = pytest.mark.skipif(
-    not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"), reason="needs torch 2.6"
-)
-
 
 class Lit(lightning.LightningModule):
     def __init__(self, width=4):
@@ -213,7 +209,6 @@ def test_an_older_torch_is_named_where_it_cannot_pass_over_an_object(monkeypatch
         loaded("w.pt", stack())
 
 
-@needs_stand_ins
 def test_objects_beside_the_weights_are_passed_over_and_never_run():
     trained = stack()
     extras = [TouchesAFile(), Namespace(a=1), OmegaConf.create({"a": {"b": [1]}}), np.float64(1)]

@@ -1,8 +1,9 @@
-"""Each private name of torch, Lightning or Ignite is there today, and has a fallback."""
+"""Each private name of torch, Lightning or Ignite is there today. A lost one ends no training."""
 
 import ast
 import copy
 import re
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,15 +13,10 @@ from torch import nn
 from torch.utils import checkpoint
 
 import layerscope
-from layerscope.compat import amp, autograd, compiler, distributed, frameworks, modules
-from tests.support.loops import Recipe, assert_same_bits, cnn_recipe, reference, train
-from tests.support.oracle import assert_gradients, sampled
+from layerscope.compat import amp, autograd, compiler, distributed, frameworks, modules, needed
+from tests.support.loops import FRONTS, Recipe, assert_same_bits, cnn_recipe, reference, train
 
 SOURCE = Path(layerscope.__file__).parent
-
-
-def hide(monkeypatch, name):
-    monkeypatch.setattr(torch.Tensor, name, property(lambda self: self.no_such_name))
 
 
 def test_no_private_name_is_looked_up_as_text_outside_compat():
@@ -36,77 +32,56 @@ def test_no_private_name_is_looked_up_as_text_outside_compat():
     assert found == {("structure.py", "_fields"), ("structure.py", "_make")}  # namedtuple's API
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        *((torch.Tensor, name) for name in ("_version", "_base", "_post_accumulate_grad_hooks")),
-        (torch._C, "_current_autograd_node"),
-        (torch._C, "_current_graph_task_id"),
-        (torch.autograd, "_is_checkpoint_valid"),
-        (checkpoint, "CheckpointFunction"),
-    ],
-)
-def test_training_is_measured_without_it(monkeypatch, owner, name):
+def test_every_needed_name_is_there():
+    for module in needed.NEEDED:
+        import_module(module)
+    assert needed.what_is_missing() == ""
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_without_a_needed_name_training_goes_on_unmonitored(monkeypatch, front):
     recipe = cnn_recipe()
     plain = reference(recipe)
-    assert hasattr(owner, name)
-    if name == "_post_accumulate_grad_hooks":  # torch itself needs that one
-        monkeypatch.setattr(autograd, "accumulation_hooks", lambda _: None)
-    elif owner is torch.Tensor:
-        hide(monkeypatch, name)
-    else:
-        monkeypatch.delattr(owner, name)
-    watched = train("watch", recipe, lambda p: p.defaults(1))
+    monkeypatch.delattr(torch._C, "_current_graph_task_id")
+    monkeypatch.delattr(checkpoint, "CheckpointFunction")
+    names = "torch._C._current_graph_task_id, torch.utils.checkpoint.CheckpointFunction."
+    said = re.escape(f"torch {torch.__version__} has no {names}")
+    with pytest.warns(layerscope.LayerscopeWarning, match=said) as caught:
+        watched = train(front, recipe, lambda p: p.defaults(1))
+    assert sum(each.category is layerscope.LayerscopeWarning for each in caught) == 1
     assert_same_bits(watched, plain)
-    assert_gradients(watched.sink, sampled("watch", plain.truths, 1))
-    assert {"erf/initial", "activation_gradients/0", "graph"} <= watched.sink.tags()
+    assert not watched.sink.tags()
 
 
-def test_flattened(monkeypatch):
+def test_a_name_is_sought_on_an_instance_and_only_in_loaded_modules(monkeypatch):
+    names = {"torch": ["nn.Module()._modules", "nn.Module()._gone"], "not_loaded": ["_gone"]}
+    monkeypatch.setattr(needed, "NEEDED", names)
+    assert needed.what_is_missing() == f"torch {torch.__version__} has no torch.nn.Module()._gone."
+
+
+def test_flattened():
     tensors = [torch.arange(4.0).view(2, 2).t(), torch.tensor(7.0)]
     assert autograd.flattened(tensors).tolist() == [0, 2, 1, 3, 7]
-    monkeypatch.delattr(torch._utils, "_flatten_dense_tensors")
-    assert autograd.flattened(tensors).tolist() == [0, 2, 1, 3, 7]
 
 
-def test_sparse_parts(monkeypatch):
+def test_sparse_parts_are_not_coalesced():
     tensor = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (3,), check_invariants=True)
     assert autograd.sparse_parts(tensor)[1].tolist() == [1, 2]
-    hide(monkeypatch, "_values")
-    assert autograd.sparse_parts(tensor)[1].tolist() == [3]
 
 
-def test_a_tensor_inside_vmap_is_known_with_either_name(monkeypatch):
-    def shape_inside():
-        shapes = []
-        torch.vmap(lambda x: shapes.append(autograd.untransformed(x).shape) or x)(torch.ones(2, 3))
-        return shapes[0]
-
-    assert shape_inside() == (2, 3)
-    monkeypatch.delattr(torch.func, "debug_unwrap", raising=False)
-    assert shape_inside() == (2, 3)
+def test_a_tensor_inside_vmap_is_known():
+    shapes = []
+    torch.vmap(lambda x: shapes.append(autograd.untransformed(x).shape) or x)(torch.ones(2, 3))
+    assert shapes == [(2, 3)]
 
 
-def test_a_modules_own_parts_without_its_tables():
-    norm = nn.BatchNorm1d(2)
-    norm.inner = nn.ReLU()
-    names = ("named_children", "named_parameters", "named_buffers")
-    public = SimpleNamespace(**{name: getattr(norm, name) for name in names})
-    for own in (modules.children, modules.own_parameters, modules.own_buffers):
-        assert list(own(public)) == list(own(norm)) != []
-    assert all(name in vars(norm) for name in modules.FORWARD_HOOK_TABLES)
-    assert all(name in vars(norm) for name in modules.BACKWARD_HOOK_TABLES)
-
-
-def test_a_hook_that_cannot_be_concealed_is_still_removed(monkeypatch):
-    for tables, in_copy in ((modules._OUR_HOOK_TABLES, 0), (("_renamed",), 1)):
-        monkeypatch.setattr(modules, "_OUR_HOOK_TABLES", tables)
-        layer = nn.ReLU()
-        undo = modules.conceal_hook(layer, layer.register_forward_hook(print))
-        assert (len(layer._forward_hooks), len(copy.deepcopy(layer)._forward_hooks)) == (1, in_copy)
-        for call in undo:
-            call()
-        assert not layer._forward_hooks
+def test_a_concealed_hook_is_not_copied_and_is_removed():
+    layer = nn.ReLU()
+    undo = modules.conceal_hook(layer, layer.register_forward_hook(print))
+    assert (len(layer._forward_hooks), len(copy.deepcopy(layer)._forward_hooks)) == (1, 0)
+    for call in undo:
+        call()
+    assert not layer._forward_hooks
 
 
 def test_the_running_module_and_the_missing_forward():
@@ -123,8 +98,8 @@ def test_each_way_to_compile_is_recognized():
     stored.forward = torch.compile(stored.forward)
     found = list(map(compiler.is_compiled, (torch.compile(plain), in_place, stored, plain)))
     assert found == [True, True, True, False]
-    assert compiler.uncompiled(torch.compile(hide)) is hide
-    assert compiler.uncompiled(hide) is None
+    assert compiler.uncompiled(torch.compile(train)) is train
+    assert compiler.uncompiled(train) is None
 
 
 class PublicScaler:

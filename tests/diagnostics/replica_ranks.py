@@ -6,6 +6,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import layerscope
@@ -13,7 +14,6 @@ from layerscope.probes import Diagnostics
 from layerscope.readings.ranks.group import Group
 from layerscope.records import Text
 from tests.diagnostics.runs import classify, examples, network
-from tests.support.dtensors import HAS_FSDP2, fully_shard
 from tests.support.memory_sink import MemorySink
 
 RANK = int(os.environ["RANK"])
@@ -73,9 +73,8 @@ def cases():
     model.head.bias.data += RANK
     model = DistributedDataParallel(model)
     yield "own expert", train(model, model)
-    if HAS_FSDP2:
-        model = fully_shard(fresh())
-        yield "sharded", train(model, model)
+    model = fully_shard(fresh())
+    yield "sharded", train(model, model)
 
 
 if __name__ == "__main__":

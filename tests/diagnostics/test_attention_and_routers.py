@@ -10,7 +10,7 @@ from layerscope.diagnostics.thresholds import Thresholds
 from layerscope.readings.attention import Attention
 from layerscope.readings.routers import Load
 from tests.diagnostics.runs import diagnosed, places
-from tests.support.attention import Net, needs_a_later_torch
+from tests.support.attention import Net
 from tests.support.loops import FRONTS, Recipe, batches_of
 
 
@@ -74,7 +74,6 @@ def run(front, plant):
     return diagnosed(front, recipe, every_n_steps=50)[1]
 
 
-@needs_a_later_torch
 @pytest.mark.filterwarnings("ignore::layerscope.LayerscopeWarning")
 @pytest.mark.parametrize("front", FRONTS)
 def test_planted_faults_are_named_at_the_default_settings(front):
@@ -92,6 +91,5 @@ def test_planted_faults_are_named_at_the_default_settings(front):
     assert "QK-norm" in messages
 
 
-@needs_a_later_torch
 def test_a_healthy_run_has_no_finding():
     assert run("watch", lambda *_: None) == []

@@ -7,7 +7,6 @@ from benchmarks.diagnostics.everyday import tuning
 from benchmarks.diagnostics.healthy import draw
 from benchmarks.diagnostics.severe import cases
 from benchmarks.diagnostics.training import diagnose
-from tests.support.attention import needs_a_later_torch
 
 CASES = {(case.name, case.architecture): case for case in cases()}
 FAULTS = [
@@ -44,9 +43,9 @@ def test_a_healthy_set_up_gives_none(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("queries_and_keys_drawn_with_randn", marks=needs_a_later_torch),
-        pytest.param("attention_temperature_annealed_without_a_floor", marks=needs_a_later_torch),
-        pytest.param("balancing_bias_pushes_the_wrong_way", marks=needs_a_later_torch),
+        "queries_and_keys_drawn_with_randn",
+        "attention_temperature_annealed_without_a_floor",
+        "balancing_bias_pushes_the_wrong_way",
         "sensor_counts_fed_to_a_gru",
         "tanh_with_unit_normal_weights",
         "deep_relu_stack_at_default_scale",
@@ -54,9 +53,7 @@ def test_a_healthy_set_up_gives_none(name):
         "gradient_reversal_lands_on_the_task_branch",
         "classifier_drawn_with_randn",
         "textbook_small_weights_in_five_layers",
-        pytest.param(
-            "unit_embeddings_scaled_up_before_post_norm_blocks", marks=needs_a_later_torch
-        ),
+        "unit_embeddings_scaled_up_before_post_norm_blocks",
     ],
 )
 def test_an_everyday_fault_is_named_at_the_default_settings(name):
@@ -65,7 +62,6 @@ def test_an_everyday_fault_is_named_at_the_default_settings(name):
     assert any(scoring.is_named(fault, finding) for finding in findings), findings
 
 
-@needs_a_later_torch
 def test_experts_with_nothing_to_balance_them_are_reported_as_idle_and_not_as_cut_off():
     run, findings = diagnose(CASES["mixture_of_experts", "MLP"].build, seed=0, steps=120)
     chosen = []

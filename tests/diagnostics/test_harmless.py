@@ -110,8 +110,7 @@ def test_compiled_code_is_left_alone_and_the_gap_is_said(form, trace):
     weights, graphs, breaks, sink = train_compiled(form, probe)
     torch.testing.assert_close(weights, bare, rtol=0, atol=0)
     # Nothing shows beforehand that a function is compiled, so it meets the first step's hooks.
-    if form == "model" or torch.__version__ >= "2.5":  # 2.4 meets them anew in each sampled step
-        assert graphs == (1 if form == "model" or trace else 2)  # tracing keeps the same hooks
+    assert graphs == (1 if form == "model" or trace else 2)  # tracing keeps the same hooks
     assert (breaks, probe.findings) == (0, [])
     assert "Not checked: dead_units" in sink.records("diagnostics")[-1][1].text
 

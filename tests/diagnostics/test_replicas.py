@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.dtensors import needs_fsdp2
 from tests.support.two_ranks import launch
 
 
@@ -54,7 +53,6 @@ def test_ranks_that_are_not_meant_to_be_replicas(ranks, case, notes):
     assert (first["findings"], second["findings"], first["notes"]) == ([], [], notes)
 
 
-@needs_fsdp2
 def test_shards_are_no_replicas(ranks):
     first, _ = ranks["sharded"]
     assert (first["findings"], first["notes"]) == ([], [])

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from tests.diagnostics.runs import places
-from tests.support.dtensors import needs_fsdp2
 from tests.support.two_ranks import launch
 
-WRAPPERS = ("ddp", pytest.param("fsdp2", marks=needs_fsdp2))
+WRAPPERS = ("ddp", "fsdp2")
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +40,7 @@ def test_one_ranks_bad_batch_ends_both(agreed, wrapper, action):
     "case",
     [
         ("ddp", "dead"),
-        pytest.param(("fsdp2", "dead"), marks=needs_fsdp2),
+        ("fsdp2", "dead"),
         ("ddp", "rank 0 samples more"),
     ],
 )

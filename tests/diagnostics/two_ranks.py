@@ -5,13 +5,13 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import layerscope
 from layerscope.errors import FindingError
 from layerscope.probes import Diagnostics
 from tests.diagnostics.runs import classify, dead_network, examples, network
-from tests.support.dtensors import HAS_FSDP2, fully_shard
 
 RANK = int(os.environ["RANK"])
 STEPS, BAD_STEP = 12, 6
@@ -41,7 +41,7 @@ def train(build, wrap, *, nan_on=None, sample_on=None, **options):
 
 
 def cases():
-    wrappers = {"ddp": DistributedDataParallel, **({"fsdp2": fully_shard} if HAS_FSDP2 else {})}
+    wrappers = {"ddp": DistributedDataParallel, "fsdp2": fully_shard}
     for name, wrap in wrappers.items():
         traced = {"trace_non_finite": True, "nan_on": 1}
         yield (name, "healthy"), train(network, wrap, every_n_steps=1, patience_steps=5)

@@ -5,12 +5,12 @@ import warnings
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import layerscope
 from layerscope import probes
-from tests.support.dtensors import Replicate, Shard, distribute_module, distribute_tensor
 from tests.support.memory_sink import MemorySink
 from tests.support.two_ranks import batches, network
 

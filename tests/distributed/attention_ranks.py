@@ -2,11 +2,11 @@
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from layerscope import probes
 from tests.support.attention import Net, one_step, truth_of
-from tests.support.dtensors import HAS_FSDP2, fully_shard
 
 
 def sharded(net):
@@ -25,7 +25,7 @@ def found_and_true(wrap):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    results = [found_and_true(wrap) for wrap in [DistributedDataParallel] + [sharded] * HAS_FSDP2]
+    results = [found_and_true(wrap) for wrap in (DistributedDataParallel, sharded)]
     if dist.get_rank() == 0:
         torch.save(results, "found.pt")
     dist.destroy_process_group()

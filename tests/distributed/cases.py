@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -17,15 +18,6 @@ import layerscope
 from layerscope import probes
 from layerscope.readings.ranks import group
 from tests.distributed.activation_cases import on_each_rank
-from tests.support.dtensors import (
-    HAS_FSDP2,
-    DTensor,
-    Replicate,
-    Shard,
-    distribute_module,
-    distribute_tensor,
-    fully_shard,
-)
 from tests.support.memory_sink import MemorySink
 from tests.support.two_ranks import WINDOW, batches, loss_of, network, sgd
 
@@ -42,10 +34,6 @@ def fsdp1(model, **options):
     options = {"use_orig_params": True, **options}
     model[0] = FullyShardedDataParallel(model[0], device_id=torch.device("cpu"), **options)
     return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
-
-
-def sharded(model):
-    return fsdp2(model) if HAS_FSDP2 else fsdp1(model)
 
 
 def tensor_parallel(model):
@@ -119,13 +107,12 @@ def train(wrap, make_probes=standard, *, whole_batch=False, watching=True, each_
 def exchanges():
     """Collectives of a run for a shallow and a deep model, and the most bytes that one carries."""
     sizes, counts = [], []
-    shard = fully_shard if HAS_FSDP2 else fsdp1
     run = group.Group._run
     group.Group._run = lambda *arguments: sizes.append(arguments[2].nbytes) or run(*arguments)
     for depth in (1, 8):
         wide = [nn.Linear(1, 512), *(nn.Linear(512, 512) for _ in range(depth)), nn.Linear(512, 1)]
         train(
-            lambda model, wide=wide: shard(nn.Sequential(model, *wide)),
+            lambda model, wide=wide: fully_shard(nn.Sequential(model, *wide)),
             lambda: [probes.GradientHistograms(), probes.WeightStats()],
         )
         counts.append(len(sizes) - sum(counts))
@@ -150,7 +137,8 @@ DDP = DistributedDataParallel
 WRAPPERS = {
     "ddp": DDP,
     "ddp with bucket views": partial(DDP, gradient_as_bucket_view=True),
-    **({"fsdp2": fsdp2, "fsdp2 replicated": replicated_fsdp2} if HAS_FSDP2 else {}),
+    "fsdp2": fsdp2,
+    "fsdp2 replicated": replicated_fsdp2,
     "fsdp1": fsdp1,
     "fsdp1 without sharding": partial(fsdp1, sharding_strategy=ShardingStrategy.NO_SHARD),
 }
@@ -165,11 +153,11 @@ CASES = {
     "exchanges": exchanges,
     "activations": partial(on_each_rank, RANK),
     "probe fails on rank 1": partial(
-        train, sharded, lambda: [Breaks(every_n_steps=2), probes.WeightStats(every_n_steps=2)]
+        train, fsdp2, lambda: [Breaks(every_n_steps=2), probes.WeightStats(every_n_steps=2)]
     ),
-    "probe off on rank 1": partial(train, sharded, partial(gradients, enabled=RANK == 0)),
-    "sample_next on both": partial(train, sharded, gradients, each_step=sample_next_on({0, 1})),
-    "sample_next on rank 0": partial(train, sharded, gradients, each_step=sample_next_on({0})),
+    "probe off on rank 1": partial(train, fsdp2, partial(gradients, enabled=RANK == 0)),
+    "sample_next on both": partial(train, fsdp2, gradients, each_step=sample_next_on({0, 1})),
+    "sample_next on rank 0": partial(train, fsdp2, gradients, each_step=sample_next_on({0})),
     "ddp sample_next on rank 0": partial(train, DDP, gradients, each_step=sample_next_on({0})),
     "closed on rank 1": partial(train, DDP, gradients, each_step=close_on_rank_1),
     "stop on rank 1": partial(train, DDP, lambda: [Stops(every_n_steps=1)]),

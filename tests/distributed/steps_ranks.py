@@ -6,13 +6,12 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import layerscope
 from layerscope import probes
 from layerscope.readings.ranks import tables
-from tests.support.dtensors import HAS_FSDP2, fully_shard
 from tests.support.memory_sink import MemorySink
 from tests.support.two_ranks import batches, loss_of, network, sgd
 
@@ -49,7 +48,7 @@ def train(wrap, bad_step=None):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    wraps = [DistributedDataParallel, fsdp1] + [fully_shard] * HAS_FSDP2
+    wraps = [DistributedDataParallel, fsdp1, fully_shard]
     warnings.simplefilter("error", layerscope.LayerscopeWarning)
     sound = [train(wrap) for wrap in wraps]
     warnings.simplefilter("ignore", layerscope.LayerscopeWarning)

@@ -5,11 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.attention import needs_a_later_torch
 from tests.support.two_ranks import launch
 
 
-@needs_a_later_torch
 def test_two_ranks_give_the_numbers_of_the_whole_batch(tmp_path):
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     script = Path(__file__).with_name("attention_ranks.py")

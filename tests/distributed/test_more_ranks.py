@@ -124,9 +124,7 @@ def test_a_forward_that_gathers_trains_as_it_would_and_has_its_graph(ranks):
         results
     )
     sink = results[0]["sink"]
-    # torch 2.4 gives no graph from the real pass, and a twin may not gather, so only modules show.
-    expected = {"conv2d", "matmul"} if torch.__version__ >= "2.5" else {"Conv2d"}
-    assert expected <= {node.op for node in sink.records("graph")[0][1].nodes}
+    assert {"conv2d", "matmul"} <= {node.op for node in sink.records("graph")[0][1].nodes}
     assert (
         "EffectiveReceptiveField: nothing is recorded: the model exchanges tensors" in sink.notes()
     )

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from tests.support.activations import Seen, assert_calls, assert_step
-from tests.support.dtensors import needs_fsdp2
 from tests.support.memory_sink import MemorySink
 from tests.support.oracle import assert_gradients, assert_summary, assert_weights
 from tests.support.two_ranks import WINDOW, batches, launch, network, truths
@@ -16,19 +15,12 @@ TOTAL = "gradient_norm/total"
 WRAPPED = [
     "ddp",
     "ddp with bucket views",
-    pytest.param("fsdp2", marks=needs_fsdp2),
-    pytest.param("fsdp2 replicated", marks=needs_fsdp2),
+    "fsdp2",
+    "fsdp2 replicated",
     "fsdp1",
     "fsdp1 without sharding",
 ]
-needs_partial_momentum = pytest.mark.skipif(
-    torch.__version__ < "2.5", reason="torch 2.4's own SGD gets the momentum of a Partial wrong"
-)
-MEASURED = [
-    *WRAPPED,
-    "tensor parallel",
-    pytest.param("partial gradients", marks=needs_partial_momentum),
-]
+MEASURED = [*WRAPPED, "tensor parallel", "partial gradients"]
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from layerscope.graph import Tracer, backward
+from layerscope.graph import Tracer
 from tests.support.graphs import (
     Function,
     ResidualNet,
@@ -76,13 +76,8 @@ def test_a_deep_backward_graph_needs_no_recursion():
     assert sum(n.op == "SinBackward0" for n in graph.nodes) == 1500
 
 
-def test_where_autograd_tells_no_shapes_those_of_the_forward_pass_stand_in(monkeypatch):
-    monkeypatch.setattr(backward, "gradients_taken", lambda function: [])
+def test_each_gradient_has_its_shape_also_inside_an_operation():
     model = Function(lambda m, x: x.sin() @ m.fc.weight + m.fc(x), fc=nn.Linear(3, 3))
     graph = Tracer(backward=True).trace(model, [torch.ones(5, 3, requires_grad=True)])
     assert node(graph, "MmBackward0").shapes == ((5, 3), (3, 3))
-    assert node(graph, "AddmmBackward0").shapes == ()  # the transposed weight is never seen
-
-
-def test_shapes_are_left_out_where_autograd_does_not_tell_them():
-    assert backward.gradients_taken(object()) == []
+    assert node(graph, "AddmmBackward0").shapes == ((3,), (5, 3), (3, 3))

@@ -1,22 +1,15 @@
 """The graph comes from the user's own pass, wherever watching that leaves its bits alone."""
 
-import inspect
-
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from layerscope import LayerscopeWarning, trace_graph
-from layerscope.compat import compiler
 from layerscope.graph import calls, reason_of
 from tests.support.graphs import Function, ResidualNet, checked, images, node, sources, steps
 from tests.support.loops import FRONTS, Recipe, assert_same_bits, batches_of, reference, train
 from tests.support.twins import outside
-
-pytestmark = pytest.mark.skipif(
-    not compiler.can_tell_between_graphs(), reason="this torch gets every graph from a twin"
-)
 
 
 def graph_and_calls(make, shape, front="watch", **options):
@@ -112,7 +105,6 @@ def test_a_compiled_function_keeps_its_graphs(breaks):
     assert ("linear", "fc") in steps(graph)
 
 
-@pytest.mark.skipif("weight" not in inspect.signature(F.l1_loss).parameters, reason="torch 2.6")
 def test_an_argument_that_torch_drops_for_a_watcher_still_applies():
     weight = torch.tensor([1.0, 5.0, 0.0]).expand(4, 3)
     _, modes = graph_and_calls(

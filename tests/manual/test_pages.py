@@ -13,7 +13,6 @@ from torch import nn
 import layerscope
 from benchmarks.diagnostics.everyday.models import LM
 from layerscope import LayerscopeWarning, probes
-from tests.support.attention import needs_a_later_torch
 from tests.support.loops import Recipe, batches_of, train
 from tests.support.memory_sink import MemorySink
 
@@ -34,8 +33,6 @@ def name_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(snippets(page))], ids=name_of)
 def test_the_code_runs(page, monkeypatch):
-    if page.name == "transformers.md" and torch.__version__ < "2.5":
-        pytest.skip("not in torch 2.4")
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, "manual", module)
     with warnings.catch_warnings(record=True) as caught:
@@ -103,7 +100,6 @@ def test_every_probe_has_its_row_of_tags():
     assert set(documented_tags()) == set(probes.__all__) - others | {"Report"}
 
 
-@needs_a_later_torch
 @pytest.mark.parametrize("name", ["AttentionStats", "RouterStats"])
 def test_the_documented_tags_of_a_transformer_are_the_written_ones(name):
     model, sink = LM(depth=1, experts=4), MemorySink()

@@ -16,7 +16,6 @@ from torch._dynamo.utils import counters
 import layerscope
 from layerscope import LayerscopeWarning, probes
 from layerscope.callbacks import lightning as callbacks
-from layerscope.hooks.compiled import can_run_eagerly
 from tests.support.loops import (
     FRONTS,
     QUIET,
@@ -30,8 +29,7 @@ from tests.support.memory_sink import MemorySink
 from tests.support.oracle import assert_gradients, sampled
 
 VISIBLE = ("wrapper", "in place", "submodule", "submodule in place")
-needs_torch_2_6 = pytest.mark.skipif(not can_run_eagerly(), reason="needs torch 2.6")
-HIDDEN = [pytest.param(form, marks=needs_torch_2_6) for form in ("step function", "hidden wrapper")]
+HIDDEN = ["step function", "hidden wrapper"]
 SAID = {"step function": "no training call of body.0", "hidden wrapper": "not measured: body.0"}
 
 
@@ -114,8 +112,7 @@ def run(front, form, make_probes, model=Net, backend=None, **options):
 @pytest.fixture(autouse=True)
 def _no_limit_is_reached():
     """Dynamo would otherwise give up quietly on a frame that it has compiled too often."""
-    flag = "fail_on_recompile_limit_hit"
-    with torch._dynamo.config.patch({flag: True} if hasattr(torch._dynamo.config, flag) else {}):
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         yield
     torch._dynamo.reset()
 
@@ -186,7 +183,6 @@ def test_hooks_between_two_graphs_leave_the_graphs_as_they_are(form):
 
 @pytest.mark.parametrize("form", VISIBLE)
 @pytest.mark.parametrize("front", FRONTS)
-@needs_torch_2_6
 def test_asking_for_activations_runs_only_sampled_steps_eagerly(front, form):
     def asked(p):
         return [p.ActivationStats(every_n_steps=4), p.ModelGraph()]
@@ -239,7 +235,6 @@ def test_leaving_out_the_compiled_part_keeps_it_compiled():
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-@needs_torch_2_6
 def test_validation_and_other_code_stay_compiled_in_a_sampled_step(in_place):
     backend, other = Backend(), Backend()
     model, inputs = Net(), images()[0][0]
@@ -262,7 +257,6 @@ def test_validation_and_other_code_stay_compiled_in_a_sampled_step(in_place):
     assert vars(model) == before
 
 
-@needs_torch_2_6
 def test_a_forward_that_is_compiled_in_its_class():
     backend = Backend()
 
@@ -290,7 +284,7 @@ class Lit(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-@pytest.mark.parametrize("asked", [False, pytest.param(True, marks=needs_torch_2_6)])
+@pytest.mark.parametrize("asked", [False, True])
 def test_a_compiled_lightning_module(asked):
     def fit(chosen):
         torch._dynamo.reset()
@@ -339,7 +333,6 @@ def test_track_in_compiled_code_is_harmless_and_says_so(form):
 
 
 @pytest.mark.parametrize("form", ["wrapper", "in place"])
-@needs_torch_2_6
 def test_track_sees_the_steps_that_activation_stats_runs_eagerly(form):
     def asked(p):
         return [p.ActivationStats(every_n_steps=6, include="head")]
@@ -362,17 +355,6 @@ def test_track_that_was_compiled_away_before_the_run_is_noted():
     assert "track records nothing" in sink.notes()
 
 
-def test_an_old_torch_says_what_activation_stats_needs(monkeypatch):
-    monkeypatch.delattr(torch.compiler, "set_stance", raising=False)
-    with pytest.warns(LayerscopeWarning, match="not measured: body.0.*needs torch 2.6") as caught:
-        watched, backend, _ = run("watch", "submodule", lambda p: [p.ActivationStats()])
-    assert sum(warning.category is LayerscopeWarning for warning in caught) == 1
-    assert (backend.graphs, backend.runs) == (1, 12)
-    assert "activations/head" in watched.sink.tags()
-    assert "run eagerly" not in watched.sink.notes()
-
-
-@needs_torch_2_6
 def test_compiled_validation_is_not_compiled_again_in_each_sampled_step():
     def validate(model, _):
         with torch.no_grad():
@@ -445,14 +427,12 @@ def test_inductor_gives_the_same_bits_and_activations_on_request():
     assert (counters["stats"]["unique_graphs"], breaks) == (1, 0)
     assert len(watched.sink.steps("gradient_norm/total")) == 7
 
-    if can_run_eagerly():
+    def asked(p):
+        return [p.ActivationStats(every_n_steps=4)]
 
-        def asked(p):
-            return [p.ActivationStats(every_n_steps=4)]
-
-        eager = train("watch", Recipe(model=small, data=images), asked).sink
-        watched, _, breaks = run("watch", "wrapper", asked, **options)
-        assert (counters["stats"]["unique_graphs"], breaks) == (1, 0)
-        for tag in "activation_std/2", "activation_gradient_std/1":
-            assert watched.sink.steps(tag) == [0, 3, 7, 11]
-            assert watched.sink.scalars(tag) == pytest.approx(eager.scalars(tag), rel=1e-4)
+    eager = train("watch", Recipe(model=small, data=images), asked).sink
+    watched, _, breaks = run("watch", "wrapper", asked, **options)
+    assert (counters["stats"]["unique_graphs"], breaks) == (1, 0)
+    for tag in "activation_std/2", "activation_gradient_std/1":
+        assert watched.sink.steps(tag) == [0, 3, 7, 11]
+        assert watched.sink.scalars(tag) == pytest.approx(eager.scalars(tag), rel=1e-4)

@@ -14,14 +14,11 @@ from layerscope.readings.logits import MOST_LOGITS
 from tests.support.attention import (
     Net,
     hugging_face,
-    needs_a_later_torch,
     one_step,
     peak_and_entropy,
     truth_of,
     values,
 )
-
-pytestmark = needs_a_later_torch
 
 
 class Attention(nn.Module):

@@ -9,10 +9,8 @@ import layerscope
 from layerscope import LayerscopeWarning, sinks
 from layerscope.probes import RouterStats
 from layerscope.report import tags
-from tests.support.attention import Mixture, hugging_face, needs_a_later_torch, one_step, values
+from tests.support.attention import Mixture, hugging_face, one_step, values
 from tests.support.events import read_events
-
-pytestmark = needs_a_later_torch
 
 
 def assert_load(sink, name, chosen, experts):

@@ -16,11 +16,10 @@ from layerscope.compat.checkpoints import outside_selective_checkpoint
 from layerscope.probes import ActivationStats, AttentionStats
 from tests.callbacks.test_transformers import trainer_of
 from tests.monitor.test_compile import Backend, Compiled
-from tests.support.attention import Block, Net, needs_a_later_torch, one_step, truth_of, values
+from tests.support.attention import Block, Net, one_step, truth_of, values
 from tests.support.loops import FRONTS, Recipe, assert_same_bits, batches_of, cnn_recipe, train
 from tests.support.memory_sink import MemorySink
 
-pytestmark = needs_a_later_torch
 OURS = ("attention", "router")
 
 

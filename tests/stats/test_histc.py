@@ -79,15 +79,9 @@ def test_memory_is_bounded(fake, deterministic, dtype, scale, view):
     assert 16 * 2**20 < peak < 128 * 2**20
 
 
-@pytest.mark.parametrize(("version", "uses_histc"), [("2.4.0", 0), ("2.7.1", 0), ("2.10.0", 1)])
-def test_deterministic_mode_avoids_histc_where_torch_refuses_it(
-    fake, deterministic, monkeypatch, version, uses_histc
-):
-    if uses_histc and torch.__version__ < "2.8":
-        pytest.skip("this torch refuses it")
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+def test_deterministic_mode_on_cuda_needs_no_sort(fake, deterministic):
     launches = cost([1000]).launches
-    assert (launches["histc"], launches["sort"]) == (uses_histc, 1 - uses_histc)
+    assert (launches["histc"], launches["sort"]) == (1, 0)
 
 
 def test_counting_by_sorting_is_exact(cpu_as_accelerator, deterministic, monkeypatch):

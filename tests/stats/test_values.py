@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from layerscope import summarize, summarize_many
 from layerscope.stats import start_summaries
-from tests.support.dtensors import Shard, distribute_tensor
 
 
 @pytest.mark.parametrize("bins", [0, 513, -1, 2.0, True, "64", None])

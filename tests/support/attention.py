@@ -1,15 +1,11 @@
 """Tiny transformers and mixtures of experts, and one watched step of them."""
 
-import pytest
 import torch
 import transformers
 from torch import nn
 
 import layerscope
-from layerscope.compat.compiler import can_tell_between_graphs
 from tests.support.memory_sink import MemorySink
-
-needs_a_later_torch = pytest.mark.skipif(not can_tell_between_graphs(), reason="not in torch 2.4")
 
 SIZES = {
     "vocab_size": 32,

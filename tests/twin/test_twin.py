@@ -24,7 +24,6 @@ from torch.utils.tensorboard import SummaryWriter
 
 from layerscope import LayerscopeWarning, effective_receptive_field, trace_graph
 from layerscope.callbacks import lightning as callbacks
-from layerscope.compat import compiler
 from layerscope.errors import NoTwin
 from layerscope.twin.twins import Twins
 from tests.support.graphs import Function
@@ -462,7 +461,7 @@ def test_without_a_twin_a_default_stands_down_and_a_chosen_probe_warns(reason, o
         f"EffectiveReceptiveField: nothing is recorded: .*{reason}", watched.sink.notes()
     )
     operations = [node.op for node in watched.sink.records("graph")[0][1].nodes]
-    assert ("conv2d" if compiler.can_tell_between_graphs() else "Conv2d") in operations
+    assert "conv2d" in operations
     with pytest.warns(LayerscopeWarning, match=reason):
         train("watch", recipe, lambda p: [p.Samples()])
 

@@ -11,24 +11,21 @@ from torch.utils import checkpoint
 
 def version_of(tensor: Tensor) -> int | None:
     """How often a tensor's memory has been changed in place. None if that is not known."""
-    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+    return None if tensor.is_inference() else tensor._version
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a view of. Without the name, no tensor is seen as a view."""
-    return getattr(tensor, "_base", None)
+    """The tensor that this one is a view of."""
+    return tensor._base
 
 
 def sparse_parts(tensor: Tensor) -> list[Tensor]:
     """A COO tensor's indices and values. The public accessors need a coalesced copy of it."""
-    if hasattr(tensor, "_values"):
-        return [tensor._indices(), tensor._values()]
-    whole = tensor.coalesce()
-    return [whole.indices(), whole.values()]
+    return [tensor._indices(), tensor._values()]
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
-    """What a subclass, such as torchao's, stores in place of its values. Without the name, none."""
+    """What a subclass, such as torchao's, stores in place of its values."""
     if type(tensor) is Tensor or not hasattr(tensor, "__tensor_flatten__"):
         return []
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -36,30 +33,20 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
 
 
 def each_norm(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Each tensor's L2 norm, in a few launches for all. Without the name, in one for each."""
-    if hasattr(torch, "_foreach_norm") and all(tensor.numel() for tensor in tensors):
+    """Each tensor's L2 norm, in a few launches for all. torch refuses an empty one there."""
+    if all(tensor.numel() for tensor in tensors):
         return list(torch._foreach_norm(tensors, 2, dtype))
     return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
 
 
 def flattened(tensors: list[Tensor]) -> Tensor:
-    """All their values in one row. Without the name, with a Python call for each."""
-    if join := getattr(torch._utils, "_flatten_dense_tensors", None):
-        return join(tensors)
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    """All their values in one row, with no Python call for each."""
+    return torch._utils._flatten_dense_tensors(tensors)
 
 
 def untransformed(tensor: Tensor) -> Tensor:
-    """The tensor inside the wrappers of `vmap` and `grad`. This is public from torch 2.7 on.
-
-    Without either name, a wrapped tensor is taken for an ordinary one.
-    """
-    if hasattr(torch.func, "debug_unwrap"):
-        return torch.func.debug_unwrap(tensor)
-    functorch: Any = getattr(torch._C, "_functorch", None)
-    while getattr(functorch, "is_functorch_wrapped_tensor", lambda _: False)(tensor):
-        tensor = functorch.get_unwrapped(tensor)
-    return tensor
+    """The tensor inside the wrappers of `vmap` and `grad`."""
+    return torch.func.debug_unwrap(tensor)
 
 
 def ignoring_subclasses() -> AbstractContextManager[Any]:
@@ -76,14 +63,8 @@ def accumulation_hooks(parameter: Tensor) -> dict[Any, Any] | None:
 
 
 def backward_pass_id() -> int | None:
-    """A number for the backward pass that is running in this thread. None outside of one.
-
-    Without the name, a checkpoint's second run of a module counts as another call.
-    """
-    try:
-        found = torch._C._current_graph_task_id()
-    except AttributeError:
-        return None
+    """A number for the backward pass that is running in this thread. None outside of one."""
+    found = torch._C._current_graph_task_id()
     return None if found == -1 else found
 
 
@@ -105,15 +86,15 @@ def at_end_of_backward(call: Callable[[Any], None]) -> None:
 
 
 def is_plain_backward() -> bool:
-    """Whether the running pass is `backward()` and not `autograd.grad`. True if that is unknown."""
-    return getattr(torch.autograd, "_is_checkpoint_valid", lambda: True)()
+    """Whether the running pass is `backward()` and not `autograd.grad`."""
+    return torch.autograd._is_checkpoint_valid()
 
 
 def gradients_taken(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The shape and dtype of each gradient that an autograd node takes. Empty in torch 2.4."""
+    """The shape and dtype of each gradient that an autograd node takes."""
     try:
         return [(tuple(each.shape), each.dtype) for each in node._input_metadata]
-    except (AttributeError, RuntimeError):
+    except RuntimeError:  # a nested tensor has no shape
         return []
 
 
@@ -122,11 +103,10 @@ def without_reentrant_checkpoints(when: Callable[[], bool]) -> Iterator[None]:
     """Make `checkpoint(f, ..., use_reentrant=True)` a plain call of `f`, if `when()` says so.
 
     Such a checkpoint hides its layers from autograd and refuses `autograd.grad`, so a model that
-    has one would have no receptive field. torch has no switch for it. Without the class, torch's
-    own error explains the failure.
+    has one would have no receptive field. torch has no switch for it.
     """
-    kind: Any = getattr(checkpoint, "CheckpointFunction", None)
-    if kind is None or "apply" in vars(kind):
+    kind: Any = checkpoint.CheckpointFunction
+    if "apply" in vars(kind):
         yield
         return
     original = kind.apply

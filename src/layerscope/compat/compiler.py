@@ -16,7 +16,6 @@ from layerscope.compat.modules import children
 COMPILED_CALL = "_compiled_call_impl"
 """Where `module.compile()` keeps the compiled call. Copies of a module leave it out."""
 _ORIGINAL = "_torchdynamo_orig_callable"
-_FRAMES = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 
 
 def is_loaded() -> bool:
@@ -55,17 +54,12 @@ def uncompiled(function: FunctionType) -> Any:
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:
     """A module's call with its hooks, which is what `module.compile()` compiles."""
-    return getattr(module, "_call_impl", module.forward)
-
-
-def can_tell_between_graphs() -> bool:
-    """False in torch 2.4."""
-    return hasattr(_FRAMES, "get_eval_frame_callback")
+    return module._call_impl
 
 
 def is_between_graphs() -> bool:
-    """Whether a compiled function is running this as plain Python. Without the name, never."""
-    return bool(getattr(_FRAMES, "get_eval_frame_callback", bool)())
+    """Whether a compiled function is running this as plain Python."""
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def never_compile(*functions: Callable[..., Any]) -> None:
@@ -73,14 +67,13 @@ def never_compile(*functions: Callable[..., Any]) -> None:
 
     The public `torch.compiler.disable` would break a graph that meets one inside it.
     """
-    skip = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", lambda code: None)
-    for function in functions:
-        skip(function.__code__)
+    for function in functions if is_loaded() else ():
+        torch._dynamo.eval_frame.skip_code(function.__code__)
 
 
 def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, in the form that loads the compiler only at the first call."""
-    return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+    return torch._disable_dynamo(function)
 
 
 def while_tracing(function: Callable[[], None]) -> Callable[[], None]:

@@ -3,19 +3,17 @@
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from importlib import import_module
+from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
 
 Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 """Is given `(function, args, kwargs)`, and returns the operation's result."""
-
-_KERNEL_MODES = "torch.utils._python_dispatch"
 
 
 class FunctionMode(TorchFunctionMode):
@@ -31,8 +29,7 @@ class FunctionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if isinstance(func, FunctionType):
             kwargs = _with_dropped_arguments(func, len(args), kwargs)
-        with _room_for(func):
-            return self._handler(func, args, kwargs)
+        return self._handler(func, args, kwargs)
 
 
 def kernel_mode(
@@ -40,15 +37,14 @@ def kernel_mode(
 ) -> AbstractContextManager[Any]:
     """While it is entered, `handler` runs each kernel, also those of TorchScript and C++ code.
 
-    torch documents such modes, but keeps their base class in a private module. Without it this
-    raises, and no twin is run.
+    torch documents such modes, but keeps their base class in a private module.
 
     Args:
         inside_subclasses: Let a tensor subclass, such as `DTensor`, turn an operation into plain
             ones first, and see those.
     """
 
-    class KernelMode(import_module(_KERNEL_MODES).TorchDispatchMode):  # type: ignore[misc]
+    class KernelMode(_python_dispatch.TorchDispatchMode):
         supports_higher_order_operators = True
 
         @classmethod
@@ -100,12 +96,3 @@ def _with_dropped_arguments(
     missing = [name for name in names[min(positional, code.co_argcount) :] if name not in kwargs]
     declared = inspect.signature(function).parameters if missing else {}
     return kwargs | {n: given[n] for n in missing if given[n] is not declared[n].default}
-
-
-def _room_for(function: Any) -> AbstractContextManager[Any]:
-    """In torch 2.4, `cond` and its kin refuse to run under a kernel mode that they do not know."""
-    modes = sys.modules.get(_KERNEL_MODES)
-    if modes is None or hasattr(modes.TorchDispatchMode, "supports_higher_order_operators"):
-        return nullcontext()
-    is_higher_order = isinstance(function, torch._ops.HigherOrderOperator)
-    return modes._disable_current_modes() if is_higher_order else nullcontext()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 def job_store() -> Any:
-    """The job's key-value store. Without the name this raises, and each rank goes on alone."""
+    """The job's key-value store."""
     return dist.distributed_c10d._get_default_store()
 
 
@@ -42,12 +42,8 @@ def has_partitioned_gradient(parameter: Tensor) -> bool:
 
 
 def is_dtensor(tensor: Tensor) -> bool:
-    # Whoever has a DTensor has imported its module, which is slow. It was private before torch 2.5.
-    module = sys.modules.get("torch.distributed.tensor.placement_types") and sys.modules.get(
-        "torch.distributed.tensor"
-    )
-    module = module or sys.modules.get("torch.distributed._tensor")
-    return isinstance(tensor, getattr(module, "DTensor", ()))
+    # Whoever has a DTensor has imported its module, which is slow.
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def arrived(tensor: Any) -> Tensor:

@@ -17,9 +17,7 @@ WRAPPED_AS = ("_forward_module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoi
 If a name changes, it shows as one more part in the names of that module's tensors.
 """
 FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-"""If these names change, a twin's hooks share their global variables with the live model's."""
 BACKWARD_HOOK_TABLES = ("_backward_pre_hooks", "_backward_hooks")
-"""If these names change, a twin runs copies of the backward hooks, as of any other attribute."""
 EXTRA_STATE = "_extra_state"
 """The last part of the key under which a state dict has what `get_extra_state` returned."""
 
@@ -32,18 +30,15 @@ _OUR_HOOK_TABLES = (
 
 def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """Like this and the next two, torch's public iterators are several times slower."""
-    found = getattr(module, "_modules", None)
-    return dict(module.named_children()) if found is None else found
+    return module._modules
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, Tensor | None]:
-    found = getattr(module, "_parameters", None)
-    return dict(module.named_parameters(recurse=False)) if found is None else found
+    return module._parameters
 
 
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
-    found = getattr(module, "_buffers", None)
-    return dict(module.named_buffers(recurse=False)) if found is None else found
+    return module._buffers
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -60,7 +55,7 @@ def copy_versions(source: Any, target: Any) -> None:
 def running_module() -> nn.Module | None:
     """The innermost module whose call is running in this thread, found by that call's frame.
 
-    torch keeps no such record. If the method is renamed, no module is ever found.
+    torch keeps no such record.
     """
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "_call_impl":
@@ -75,9 +70,9 @@ def conceal_hook(module: nn.Module, handle: RemovableHandle) -> list[Callable[[]
     torch copies and pickles hooks with their module. And compiled code is guarded on the keys of
     the hooks that it has met, while torch never gives out a key twice: each sampled step would
     cost a compile, until torch gives up and runs the model eagerly, with other bits. So the hook
-    gets a negative key, which is the same each time. Without the tables it stays an ordinary hook.
+    gets a negative key, which is the same each time.
     """
-    tables = [getattr(module, name, {}) for name in _OUR_HOOK_TABLES]
+    tables = [getattr(module, name) for name in _OUR_HOOK_TABLES]
     tables = [table for table in tables if isinstance(table, OrderedDict) and handle.id in table]
     undo: list[Callable[[], object]] = [handle.remove]
     key = next(key for key in count(-1, -1) if not any(key in table for table in tables))
@@ -89,8 +84,8 @@ def conceal_hook(module: nn.Module, handle: RemovableHandle) -> list[Callable[[]
 
 
 def concealed_pre_hooks(module: nn.Module) -> list[Any]:
-    """layerscope's own hooks before a module's call. Without the table, none."""
-    return [hook for key, hook in getattr(module, FORWARD_HOOK_TABLES[0], {}).items() if key < 0]
+    """layerscope's own hooks before a module's call."""
+    return [hook for key, hook in module._forward_pre_hooks.items() if key < 0]
 
 
 def _visible(table: Any) -> list[tuple[int, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from layerscope.compat.autograd import gradients_taken
-from layerscope.graph.builder import Shape, dtype_name, shape_of
+from layerscope.graph.builder import dtype_name
 from layerscope.graph.recorder import Recorder
 from layerscope.graph.scopes import ModuleCall
 from layerscope.hooks.names import join
@@ -20,7 +20,6 @@ class Backward:
         self._parameters = {id(tensor): name for name, tensor in parameters.items()}
         self._scope = scope
         self._stacks: dict[Any, tuple[ModuleCall, ...]] = {}
-        self._seen: dict[tuple[Any, int], tuple[Shape, str]] = {}
         recorder.listeners.append(self._claim)
 
     def add(self, results: Iterable[tuple[str, Tensor]]) -> set[str]:
@@ -38,10 +37,6 @@ class Backward:
         return set(nodes.values())
 
     def _claim(self, stack: tuple[ModuleCall, ...], tensors: list[Tensor]) -> None:
-        for tensor in tensors:
-            if tensor.grad_fn is not None:
-                gradient = shape_of(tensor), dtype_name(tensor.dtype)
-                self._seen[tensor.grad_fn, tensor.output_nr] = gradient
         pending: list[Any] = [tensor.grad_fn for tensor in tensors]
         while pending:
             function = pending.pop()
@@ -58,7 +53,8 @@ class Backward:
                 scope, name = parameter.rpartition(".")[0], f"{parameter}.grad"
         else:
             edges = [edge for edge in function.next_functions if edge[0] is not None]
-            outputs = [gradient for edge in edges if (gradient := self._gradient(*edge))]
+            taken = [each for after, at in edges for each in gradients_taken(after)[at : at + 1]]
+            outputs = [(shape, dtype_name(dtype)) for shape, dtype in taken]
             if len(outputs) < len(edges):  # the rest would be taken for the wrong edges'
                 outputs = []
         node = self._recorder.builder.add(
@@ -70,11 +66,3 @@ class Backward:
         )
         self._recorder.stacks[node] = stack
         return node
-
-    def _gradient(self, function: Any, index: int) -> tuple[Shape, str] | None:
-        """One gradient that a node takes in. torch 2.4 does not tell, but the forward pass may."""
-        for shape, dtype in gradients_taken(function)[index : index + 1]:
-            return shape, dtype_name(dtype)
-        if (leaf := getattr(function, "variable", None)) is not None:
-            return tuple(leaf.shape), dtype_name(leaf.dtype)
-        return self._seen.get((function, index))

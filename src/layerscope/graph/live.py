@@ -34,8 +34,7 @@ class LiveRecording:
         self._running: Recorder | None = None
         self._exits = ExitStack()
         self._depth = 0
-        is_eager = compiler.can_tell_between_graphs() and not compiled_names(model, root)
-        if is_eager and all(map(_is_plain, model.modules())):
+        if not compiled_names(model, root) and all(map(_is_plain, model.modules())):
             self._hooks.before_if_compiled(self._model, self.stop)
             self._hooks.before(self._model, self._enter)
             self._hooks.after(self._model, self._leave, always=True)

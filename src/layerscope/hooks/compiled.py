@@ -37,12 +37,6 @@ def run_eagerly(hooks: Hooks, top: nn.Module, when: Callable[[], bool]) -> None:
 
 @contextmanager
 def eagerly() -> Iterator[None]:
-    """Run compiled code as plain Python, leaving its caches alone, where torch can."""
-    possible = compiler.is_loaded() and can_run_eagerly()
-    with torch.compiler.set_stance("force_eager") if possible else nullcontext():
+    """Run compiled code as plain Python, leaving its caches alone."""
+    with torch.compiler.set_stance("force_eager") if compiler.is_loaded() else nullcontext():
         yield
-
-
-def can_run_eagerly() -> bool:
-    """Whether this is torch 2.6 or later."""
-    return hasattr(torch.compiler, "set_stance")

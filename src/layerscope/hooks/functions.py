@@ -20,7 +20,6 @@ from layerscope.hooks.model_hooks import COMPILED
 from layerscope.hooks.subscription import Subscription
 
 MAY_FUSE = "in eval mode, torch's attention layers may run as one fused operation"
-OLD_TORCH = "torch 2.4 cannot tell whether a call is compiled, where watching may change its bits"
 
 _FUSED_IN_EVAL_MODE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
@@ -81,9 +80,7 @@ class FunctionHooks:
             if name in self._watched or name in obstacles:
                 continue
             self._watched.add(name)
-            if not compiler.can_tell_between_graphs():
-                obstacles[name] = OLD_TORCH
-            elif calls_compiled_code(module):
+            if calls_compiled_code(module):
                 obstacles[name] = COMPILED
             elif (layer := layers.get(id(module))) is None:
                 self._hook(name, module, self._hooks)

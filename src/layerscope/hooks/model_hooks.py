@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from layerscope.compat.autograd import untransformed
 from layerscope.compat.compiler import is_compiled, is_wrapper
-from layerscope.hooks.compiled import can_run_eagerly, run_eagerly
+from layerscope.hooks.compiled import run_eagerly
 from layerscope.hooks.fused import FusableLayer, fusable_layers
 from layerscope.hooks.handles import Hooks, takes_hooks
 from layerscope.hooks.names import unwrap
@@ -20,7 +20,6 @@ from layerscope.hooks.structure import Path, tensors_in
 from layerscope.hooks.subscription import L, OnGradient, Subscription
 
 COMPILED = "torch.compile hides the calls inside compiled code"
-NEEDS_STANCE = "running compiled code eagerly needs torch 2.6"
 WITHDRAWN = f"{COMPILED}; give layerscope what torch.compile returned, and add ActivationStats()"
 SCRIPTED = "a TorchScript module takes no hooks"
 REPLICATED = "DataParallel runs copies of the model; DistributedDataParallel does not"
@@ -111,8 +110,6 @@ class ModelHooks:
         for top in self._around.compiled.get(id(module), ()):
             if eager is False or not (eager or id(top) in self._eager):
                 return COMPILED
-            if not can_run_eagerly():
-                return NEEDS_STANCE
             if id(top) not in self._eager:
                 self._eager[id(top)] = subscription
                 whole = any(part is self._model for part in top.modules())

@@ -10,8 +10,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from layerscope.compat.needed import what_is_missing
 from layerscope.counting.counts import Counts
 from layerscope.counting.schedule import BatchCount
+from layerscope.errors import warn
 from layerscope.manual_logging.queue import LogQueue
 from layerscope.monitor.attachments import (
     AttachedModel,
@@ -40,13 +42,20 @@ class Events:
     """The part of `Monitor` that a front end calls: `attach`, and then the `on_` methods.
 
     Attributes:
-        is_disabled: Whether `LAYERSCOPE_DISABLE` is set, so that nothing gets attached.
+        is_disabled: Whether nothing gets attached, because `LAYERSCOPE_DISABLE` is set or a library
+            lacks something that layerscope needs.
         attachments: The attached models, probes and sinks.
     """
 
     def __init__(self) -> None:
         switch = os.environ.get("LAYERSCOPE_DISABLE", "").lower()
         self.is_disabled = switch not in ("", "0", "false", "no")
+        if not self.is_disabled and (missing := what_is_missing()):
+            self.is_disabled = True
+            warn(
+                f"{missing} layerscope cannot work without that, so training goes on and nothing "
+                "is recorded. Upgrade layerscope, or install an earlier release of that library."
+            )
         if not self.is_disabled:
             placement.chosen_path()  # a wrong name raises now, and not as a warning in each step
         self._counts = Counts(*rank_and_world_size())

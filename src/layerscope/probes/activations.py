@@ -9,7 +9,7 @@ from torch import nn
 
 from layerscope import options
 from layerscope.errors import DoesNotFit, first_few
-from layerscope.hooks.compiled import can_run_eagerly, compiled_names
+from layerscope.hooks.compiled import compiled_names
 from layerscope.hooks.names import called_modules
 from layerscope.probes.base import opaque
 from layerscope.probes.tensors import Reading, TensorProbe
@@ -67,11 +67,10 @@ class ActivationStats(TensorProbe):
                     "to run eagerly, which may change their rounding. To accept that, add "
                     "ActivationStats() yourself."
                 )
-            if can_run_eagerly():
-                target.note(
-                    "ActivationStats: compiled modules run eagerly in the training passes of "
-                    "sampled steps, so results may differ from those of a run without this probe."
-                )
+            target.note(
+                "ActivationStats: compiled modules run eagerly in the training passes of "
+                "sampled steps, so results may differ from those of a run without this probe."
+            )
         filtered = self.include or self.exclude
         self.fit_to(target, list(modules) if filtered else self._names)
         return ()

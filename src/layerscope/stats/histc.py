@@ -57,9 +57,8 @@ def count(
 def histogram(slots: Tensor, offsets: Tensor, size: int) -> Tensor:
     """How often each of 0 to `size - 1` occurs in `slots + offsets`. It overwrites `slots`."""
     # With a fixed range, `histc` does not sync. Only CUDA's takes integers, and deterministic mode
-    # allows those from torch 2.8 on.
-    is_allowed = slots.is_cuda and torch.__version__ >= "2.8"
-    if torch.are_deterministic_algorithms_enabled() and not is_allowed:
+    # allows only those.
+    if torch.are_deterministic_algorithms_enabled() and not slots.is_cuda:
         steps = torch.arange(size + 1, dtype=slots.dtype, device=slots.device)
         parts = slots.add_(offsets).view(-1).split(_SORTED_AT_ONCE)
         first, *others = (torch.searchsorted(part.sort().values, steps) for part in parts)

@@ -97,16 +97,9 @@ def _pickled(path: Path) -> Any:
         return torch.load(str(path), map_location="cpu", weights_only=True, mmap=is_zip)
 
 
-def _has_stand_ins() -> bool:
-    """Whether this is torch 2.6 or later."""
-    return hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint")
-
-
 def _stand_ins(path: Path) -> AbstractContextManager[Any]:
     """Have torch make inert objects of whatever it would refuse, such as a config's class."""
     serialization = torch.serialization
-    if not _has_stand_ins():
-        return nullcontext()
     names = serialization.get_unsafe_globals_in_checkpoint(path)
     dicts = ("defaultdict", "AttributeDict")
     return serialization.safe_globals(
@@ -128,7 +121,7 @@ def _cause(error: Exception, start: bytes) -> str:
         return (
             f"it holds {refused[1] or 'an object'}, which weights_only=True does not load. Save "
             "the tensors alone, as with torch.save(model.state_dict(), path)."
-        ) + ("" if _has_stand_ins() else " Passing over objects beside them needs torch 2.6.")
+        )
     detail = "" if isinstance(error, pickle.UnpicklingError) else describe(error).split(". ")[0]
     return "it is damaged, or not from torch.save, safetensors or NumPy" + (
         f" ({detail})" if detail else ""
