@@ -76,8 +76,8 @@ def syncing_run(directory):
 
 
 def _wait_until_written(path):
-    """In W&B 0.19.0 the service goes on writing the log after `finish` has returned."""
-    if version("wandb") != "0.19.0":
+    """In W&B 0.20.0 the service goes on writing the log after `finish` has returned."""
+    if version("wandb") != "0.20.0":
         return
     deadline = time.monotonic() + 60
     while "writer: Close: closed" not in (path.parent / "logs/debug-internal.log").read_text():
