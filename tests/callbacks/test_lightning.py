@@ -280,9 +280,9 @@ def test_wrong_callbacks_are_refused(callbacks, message):
 
 
 @pytest.mark.parametrize("options", [{"logger": False}, {"fast_dev_run": True}])
-def test_no_file_without_a_logger_or_in_a_fast_dev_run(options, tmp_path):
-    reports = [Report()] if "fast_dev_run" in options else []
-    trainer = pl.Trainer(callbacks=[*defaults(), *reports], max_epochs=1, **QUIET, **options)
+def test_no_file_if_told_so_or_in_a_fast_dev_run(options, tmp_path):
+    report = Report(enabled="fast_dev_run" in options)
+    trainer = pl.Trainer(callbacks=[*defaults(), report], max_epochs=1, **QUIET, **options)
     trainer.fit(Classifier(), loader())
     assert os.listdir(tmp_path) == []
 

@@ -87,7 +87,7 @@ def test_steps_loss_and_unclipped_gradients_and_the_same_bits():
     assert min(logged.values()) > 0.1
     assert losses_in(sink) == pytest.approx({step: truth.loss for step, truth in truths.items()})
     assert "training_step" not in vars(watched)
-    assert not Path("out/layerscope").exists()
+    assert not Path("out/_layerscope").exists()
 
 
 def test_a_subclass_has_its_own_loss():
@@ -123,11 +123,11 @@ def test_a_resumed_run_goes_on_in_its_folder(capsys):
         callback = LayerscopeCallback(probes.defaults(1))
         trainer_of(callback, save_strategy="steps", save_steps=2).train(checkpoint)
 
-    stored = layerscope.load_run("out/layerscope")
+    stored = layerscope.load_run("out/_layerscope")
     assert stored.scalars("gradient_norm/transformer.wte.weight") == [*norms(plain_loop()).items()]
     assert [step for step, _ in stored.scalars("grad_norm")] == [1, 2, 3, 4]
-    assert "Diagnostics found no fault" in Path("out/layerscope/report.html").read_text("utf-8")
-    assert capsys.readouterr().err.count("out/layerscope/report.html") == 2
+    assert "Diagnostics found no fault" in Path("out/_layerscope/report.html").read_text("utf-8")
+    assert capsys.readouterr().err.count("out/_layerscope/report.html") == 2
 
 
 def test_report_to_names_the_places(tmp_path, monkeypatch):
@@ -137,7 +137,7 @@ def test_report_to_names_the_places(tmp_path, monkeypatch):
     places = ["tensorboard", "wandb", "mlflow"]
     with offline_run(tmp_path / "wandb"):
         trainer_of(LayerscopeCallback(probes.defaults(2)), report_to=places).train()
-    totals = dict(layerscope.load_run("out/layerscope").scalars(TOTAL))
+    totals = dict(layerscope.load_run("out/_layerscope").scalars(TOTAL))
 
     assert list(totals) == [1, 2, 4]
     (folder,) = {file.parent for file in Path("out").rglob("*tfevents*")}

@@ -96,7 +96,7 @@ def test_lora_on_a_pretrained_model_gives_the_numbers_of_a_plain_loop(monkeypatc
     tokens = torch.stack([row["input_ids"] for row in rows])
     loss = plain(tokens, labels=tokens).loss
     loss.backward()
-    stored = layerscope.load_run("runs/lora/layerscope")
+    stored = layerscope.load_run("runs/lora/_layerscope")
     assert stored.scalars("loss") == [(1, pytest.approx(loss.item(), rel=1e-5))]
     adapters = {name: p.grad for name, p in plain.named_parameters() if p.requires_grad}
     assert len(adapters) == 12

@@ -97,11 +97,11 @@ def watch(chosen=None, outputs=None):
 WITH_A_REPORT = {
     "lightning": lambda: fit(lightning.defaults()),
     "csv logger": lambda: fit(lightning.defaults(), logger=pl.loggers.CSVLogger("logs")),
+    "logger=False": lambda: fit(lightning.defaults(), logger=False),
     "ignite": lambda: engine_with(ignite.attach),
     "watch": watch,
 }
 WITHOUT = {
-    "logger=False": lambda: fit(lightning.defaults(), logger=False),
     "fast_dev_run": lambda: fit(lightning.defaults(), fast_dev_run=True),
     "switched off": lambda: fit([*lightning.defaults(), lightning.Report(enabled=False)]),
     "own probes": lambda: watch(probes.WeightStats()),

@@ -75,7 +75,7 @@ def _names(snapshots: list[Snapshot]) -> list[str]:
     """The fewest parts of the paths that tell the runs apart."""
     folders = [Path(os.path.normpath(each.folder)) for each in snapshots]
     # `Report`'s folder always has this name, and lies beside a logger's files.
-    shorter = [each.parent if each.name == "layerscope" else each for each in folders]
+    shorter = [each.parent if each.name.lstrip("_") == "layerscope" else each for each in folders]
     if len(set(shorter)) == len(set(folders)):
         folders = shorter
     paths = [folder.parts for folder in folders]

@@ -33,6 +33,11 @@ def calling_trainer() -> Any:
     return None
 
 
+def trial_folder(trainer: Any) -> str:
+    """A Hugging Face Trainer's folder for checkpoints: `output_dir`, or that of its trial."""
+    return trainer._get_output_dir(trainer._trial)
+
+
 def is_finding_rate(engine: Any) -> bool:
     """Whether Ignite's learning-rate finder is running. Without the name, its run is recorded."""
     handlers = (each for all in getattr(engine, "_event_handlers", {}).values() for each in all)

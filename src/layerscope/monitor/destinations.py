@@ -107,8 +107,10 @@ class Report(Probe):
     def claims(self, model: nn.Module) -> set[str]:
         return set()
 
-    def open(self, beside: str | None, root: str = ".") -> Sink:
-        self.folder = run_folder(sinks.RunFolder, self.path, beside, root)
+    def open(self, others: Sequence[Sink], beside: str | None, root: str) -> Sink:
+        """Without a path, it takes the folder that a front end has put among `others`, if any."""
+        chosen = (s for s in others if isinstance(s, FallbackRunFolder) and self.path is None)
+        self.folder = next(chosen, None) or run_folder(sinks.RunFolder, self.path, beside, root)
         return self.folder
 
 
@@ -134,7 +136,7 @@ def run_folders(
     boards = [sink for sink in others if isinstance(sink, sinks.TensorBoard)]
     beside = beside or next((str(sink.logdir) for sink in boards), None)
     if reports := [probe for probe in probes if isinstance(probe, Report)]:
-        return [report.open(beside, root) for report in reports if report.enabled]
+        return [report.open(others, beside, root) for report in reports if report.enabled]
     uses_defaults = any(probe.is_default and probe.enabled for probe in probes)
     is_wanted = (uses_defaults and not has_named_sinks) or any(
         hasattr(sink, "store_report") for sink in others

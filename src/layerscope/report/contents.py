@@ -173,8 +173,8 @@ def _charts(curves: dict[Series, Curve]) -> list[Chart]:
 
 def _title(folder: Path) -> str:
     """With its parent, where the folder's own name is one that we chose and says little."""
-    if folder.name == "layerscope":  # `Report`'s folder, beside a logger's files
-        folder = folder.parent
+    # The default folder, beside a logger's files, says nothing. A trial's folder lies inside it.
+    folder = Path(*(part for part in folder.parts[-3:] if part.lstrip("_") != "layerscope"))
     generic = re.fullmatch(r".*[-_]\d+", folder.name)
     return f"{folder.parent.name}/{folder.name}" if generic else folder.name
 

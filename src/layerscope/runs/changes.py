@@ -163,14 +163,16 @@ class Restart:
     """Supersede the frames at or past `step`. They stay in the file, as an earlier attempt.
 
     Attributes:
+        is_first: Whether `step` is a run's first. That is step 1 in some frameworks.
         may_join: This process has a run open in the folder. If that stands at `step`, a second
             monitor is joining it, and what the first has written at that step stays.
         last_step: Once committed, the last step that was superseded, if any was.
         attempt: The attempt that still has those frames.
-        starts_over: Whether an earlier run had come past step 0, and this one starts there.
+        starts_over: Whether an earlier run had come past its first step, and this one starts there.
     """
 
     step: int
+    is_first: bool
     may_join: bool
     last_step: int | None = None
     attempt: int = 0
@@ -185,7 +187,7 @@ class Restart:
             query = "INSERT INTO restarts (last_frame, step) SELECT max(id), ? FROM frames"
             to.db.execute(query, (first,))
             (self.attempt,) = to.db.execute("SELECT count(*) FROM restarts").fetchone()
-            self.starts_over = self.step == 0 < stored.step
+            self.starts_over = self.is_first and self.step < stored.step
 
 
 def clear_all(to: Transaction) -> None:

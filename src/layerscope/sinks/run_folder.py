@@ -146,7 +146,7 @@ class RunFolder:
     def begin(self, position: Position) -> None:
         """Supersede the records at or past `position.step`; `load_run(attempt=)` still has them.
 
-        Starting over from step 0 on top of an earlier run gives a warning.
+        Starting over from the first step on top of an earlier run gives a warning.
         """
         writer, self._was_turned_away = self._opened(), False
         try:
@@ -154,7 +154,9 @@ class RunFolder:
         except claims.InUse as error:
             self._was_turned_away = True
             raise TurnedAway(str(error)) from None
-        self._restart = changes.Restart(int(position.step), may_join)
+        step = int(position.step)
+        is_first = step == 0 or (step == 1 and position.counters.get("batches") == 0)
+        self._restart = changes.Restart(step, is_first, may_join)
         try:
             self._submit(self._restart)
         finally:
@@ -265,8 +267,9 @@ class RunFolder:
         )
         if restart.starts_over:
             warn(
-                f"This run starts over from step 0 in a run folder that holds an earlier run. "
-                f"The earlier records, {fate} To keep both runs in view, give each its own folder."
+                f"This run starts over from step {restart.step} in a run folder that holds an "
+                f"earlier run. The earlier records, {fate} To keep both runs in view, give each "
+                "its own folder."
             )
         else:
             start = f"The run goes on from step {restart.step}. The records from there on"

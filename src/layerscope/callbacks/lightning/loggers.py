@@ -44,8 +44,7 @@ def sinks_for(trainer: Any, probes: Sequence[Probe]) -> list[Sink]:
     root = str(trainer.default_root_dir)
     if made and not any(getattr(sink, "holds_histograms", True) for sink in made):
         made.append(FallbackTensorBoard(folder, root=root))
-    # Lightning always has a logger unless the user has switched it off, to have nothing written.
-    return made + run_folders(probes, made, has_named_sinks=not made, beside=folder, root=root)
+    return made + run_folders(probes, made, has_named_sinks=False, beside=folder, root=root)
 
 
 def _sink_for(logger: Any) -> Sink:

@@ -37,7 +37,7 @@ class LayerscopeCallback(TrainerCallback):
     Args:
         probes: `defaults()` if not given.
         sinks: If not given, the places that `report_to` names, and a run folder with a report in
-            `<output_dir>/layerscope`.
+            `<output_dir>/_layerscope`.
 
     Attributes:
         monitor: For `findings`, `sample_next()` and logging by hand.

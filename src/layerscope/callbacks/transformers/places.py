@@ -1,10 +1,12 @@
 """Sinks for the places that a Trainer's `report_to` names."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from layerscope import sinks
+from layerscope.compat.frameworks import trial_folder
 from layerscope.monitor.destinations import FallbackRunFolder, Report, run_folder
 from layerscope.probes import Probe
 from layerscope.records import Frame, Scalar
@@ -41,9 +43,19 @@ def sinks_for(trainer: Any, args: Any, state: Any, probes: Sequence[Probe]) -> l
         return []
     callbacks = [] if trainer is None else trainer.callback_handler.callbacks
     made = [sink for each in callbacks if (sink := _sink_for(each, trainer)) is not None]
-    if not any(isinstance(probe, Report) for probe in probes):
-        made.append(run_folder(FallbackRunFolder, None, args.output_dir, "."))
+    reports = [probe for probe in probes if isinstance(probe, Report)]
+    if not reports or any(report.enabled and report.path is None for report in reports):
+        made.append(run_folder(FallbackRunFolder, _folder_for(trainer, args), None, "."))
     return made
+
+
+def _folder_for(trainer: Any, args: Any) -> str:
+    """`push_to_hub` uploads all of `output_dir` except for the names that start with "_".
+
+    A trial of a hyperparameter search gets a folder in there, named like that of its checkpoints.
+    """
+    trial = "." if trainer is None else os.path.relpath(trial_folder(trainer), args.output_dir)
+    return os.path.join(args.output_dir, "_layerscope", trial)
 
 
 def _sink_for(callback: Any, trainer: Any) -> Sink | None:
