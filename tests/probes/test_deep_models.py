@@ -10,6 +10,7 @@ from torch import nn
 
 import layerscope
 from layerscope import probes, sinks
+from layerscope.hooks.quantized import quantized_weights
 from layerscope.probes.thinning import spread
 from tests.support.events import read_events
 from tests.support.memory_sink import MemorySink
@@ -144,3 +145,28 @@ def test_a_quantized_weight_is_left_out_with_a_note(kind):
     assert re.search("quantized weights are left out.*: 0.weight", sink.notes())
     assert sink.steps("parameter_norm/1.weight") == [0, 1]
     assert sink.scalars("memory/parameters")[0] < 64 * 64 * 2
+
+
+class Recurrent(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.head = layer, nn.Linear(8, 2)
+
+    def forward(self, x):
+        output = self.layer(x.unsqueeze(0) if hasattr(self.layer, "num_layers") else x)
+        return self.head((output[0] if isinstance(output, tuple) else output).reshape(len(x), 8))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell, nn.LSTM, nn.GRU])
+def test_quantized_recurrent_weights_get_the_same_note(kind):
+    quantization = pytest.importorskip("torch.ao.quantization")
+    is_layer = issubclass(kind, nn.RNNBase)
+    plain = Recurrent(kind(64, 4, 2, bidirectional=True) if is_layer else kind(64, 8))
+    names = [name for name, _ in plain.named_parameters() if name.startswith("layer.weight")]
+    model, sink = quantization.quantize_dynamic(plain, {kind}), MemorySink()
+    assert quantized_weights(model) == names
+
+    train(model.train(), probes.defaults(1), sink, steps=2, width=64)
+    assert re.search(f"quantized weights are left out.*: {names[0]}, {names[1]}", sink.notes())
+    assert sink.steps("parameter_norm/head.weight") == [0, 1]

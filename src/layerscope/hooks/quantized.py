@@ -22,12 +22,23 @@ def quantized_weights(model: nn.Module) -> list[str]:
                 tensor is not None and _may_be_code(tensor) and any("scale" in k for k in own)
             ):
                 found.append(join(name, key))
-        # `torch.ao` has no parameter, but a method that unpacks the weight.
-        if type(module).__module__.startswith("torch.ao.nn.") and callable(
-            getattr(module, "weight", None)
-        ):
-            found.append(join(name, "weight"))
+        if type(module).__module__.startswith("torch.ao.nn."):
+            found += [join(name, key) for key in _packed(module)]
     return found
+
+
+def _packed(module: Any) -> list[str]:
+    """`torch.ao` has no parameters, but a method that unpacks the weights, which is slow."""
+    if callable(getattr(module, "weight", None)):
+        return ["weight"]
+    if not type(module).__module__.endswith(".dynamic.modules.rnn"):
+        return []
+    if hasattr(module, "num_layers"):
+        directions = ("", "_reverse") if module.bidirectional else ("",)
+        ends = [f"_l{layer}{way}" for layer in range(module.num_layers) for way in directions]
+    else:  # a cell, or a layer's holder of packed weights
+        ends = [""] if hasattr(module, "get_weight") else []
+    return [f"weight_{kind}{end}" for end in ends for kind in ("ih", "hh")]
 
 
 def _is_quantized_kind(tensor: Any) -> bool:
