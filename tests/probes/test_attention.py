@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerscope import LayerscopeWarning, probes
 from layerscope.probes import AttentionStats
-from layerscope.readings.logits import MOST_LOGITS
+from layerscope.readings.logits import MOST_LOGITS, future_of, of_dot_product
 from tests.support.attention import (
     Net,
     hugging_face,
@@ -203,6 +203,77 @@ def test_a_long_sequence_is_sampled_in_bounded_memory_with_every_head():
     assert MOST_LOGITS / 2 < largest.numel <= MOST_LOGITS == logits.numel() / 8
     assert logits[:, :3].max() < 0.6 * peak < found[0] <= peak * (1 + 1e-6)
     assert found[1] == pytest.approx(entropy, 0.02)
+
+
+def tokens_with_an_outlier(role, place, groups=4):
+    """Queries and keys of four sequences of 1,024 tokens."""
+    query, key = torch.randn(4, 4, 1024, 4), torch.randn(4, groups, 1024, 4)
+    {"query": query, "key": key}[role][place[0], :, place[1]] *= 100
+    return query, key
+
+
+LONG_PADDING = torch.arange(1024) >= torch.tensor([1024, 900, 700, 512]).view(4, 1, 1, 1)
+
+
+@pytest.mark.parametrize("role", ["query", "key"])
+@pytest.mark.parametrize(
+    ("place", "groups", "options", "mask"),
+    [
+        ((1, 333), 4, {}, None),
+        ((0, 1020), 2, {"is_causal": True, "enable_gqa": True}, future(1024, 1024)),
+        ((2, 3), 1, {"is_causal": True}, future(1024, 1024)),
+        ((3, 40), 4, {"attn_mask": ~coin(1024, 1024)}, coin(1024, 1024)),
+        ((2, 650), 4, {"attn_mask": hidden(LONG_PADDING)}, LONG_PADDING),
+    ],
+)
+def test_one_outlier_token_among_4096_is_found(role, place, groups, options, mask):
+    model, (query, key) = Attention(), tokens_with_an_outlier(role, place, groups)
+    logits = query @ key.repeat_interleave(4 // groups, 1).mT / 2
+    peak, entropy = peak_and_entropy(logits if mask is None else logits + hidden(mask))
+    state = torch.get_rng_state()
+    found = measured(model, lambda: model(query, key, **options).sum())
+    assert found[0] == pytest.approx(peak, 1e-5)
+    assert found[1] == pytest.approx(entropy, 0.1 if role == "key" else 0.01)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_an_outlier_key_that_is_masked_does_not_count():
+    model, (query, key) = Attention(), tokens_with_an_outlier("key", (3, 600))
+    peak, _ = peak_and_entropy(query @ key.mT / 2 + hidden(LONG_PADDING))
+    found = measured(model, lambda: model(query, key, attn_mask=~LONG_PADDING).sum())
+    assert found[0] <= peak * (1 + 1e-6) < 20
+
+
+def test_outlier_queries_do_not_enter_the_entropy():
+    """A query of zeros spreads evenly, and each outlier picks one key."""
+    model, query, key = Attention(), torch.zeros(4, 4, 1024, 4), torch.randn(4, 4, 1024, 4)
+    query[:, :, 0] = 1000
+    assert measured(model, lambda: model(query, key).sum())[1] == pytest.approx(math.log(1024))
+
+
+@pytest.mark.parametrize("role", ["query", "key"])
+def test_an_outlier_in_multihead_and_in_written_out_attention(role):
+    query, key = tokens_with_an_outlier(role, (1, 333))
+    truth = (query @ key.mT / 2).max().item()
+    written = Attention(lambda q, k, v: (q @ k.mT / 2).softmax(-1) @ v)
+    assert measured(written, lambda: written(query, key).sum())[0] == pytest.approx(truth, 1e-5)
+
+    model = nn.MultiheadAttention(16, 4, batch_first=True)
+    model.in_proj_weight.data = torch.eye(16).repeat(3, 1)
+    query, key = (x.transpose(1, 2).flatten(2) for x in (query, key))
+    found = measured(model, lambda: model(query, key, key, need_weights=False)[0].sum())
+    assert found[0] == pytest.approx(truth, 1e-5)
+
+
+def test_seeking_outliers_reads_nothing_from_the_device():
+    """A meta tensor has no values, so any wait for one would raise."""
+    query, key = (
+        torch.empty(4, 4, 1024, 4, device="meta"),
+        torch.empty(4, 2, 1024, 4, device="meta"),
+    )
+    mask = LONG_PADDING.to("meta")
+    found = of_dot_product(future_of, query, key, key, mask, is_causal=True, enable_gqa=True)
+    assert [peak.shape for peak in found.peaks] == [(), ()]
 
 
 def test_half_precision_keys_are_converted_in_parts(monkeypatch):

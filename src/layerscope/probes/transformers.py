@@ -82,7 +82,7 @@ class AttentionStats(_LayerProbe):
     """Each attention layer's largest logit and mean entropy, over the training passes of a step.
 
     Writes `attention_max_logit/<module>` and `attention_entropy/<module>`, in nats. A call with
-    more than 2**20 logits is measured on evenly spaced sequences and query rows, with all heads.
+    more than 2**20 logits is measured on evenly spaced query rows, and on its outlier tokens.
 
     Example:
         >>> AttentionStats(every_n_steps=10, include="decoder")

@@ -55,7 +55,7 @@ class _AttentionListener(FunctionListener):
             if (found := self._logits(name, function, args, kwargs)) is not None:
                 weights = found.values.softmax(-1)
                 results = found.values.amax(-1), weights.xlogy_(weights).sum(-1)
-                self.reader.later(partial(self._add, name, found.weight), *results)
+                self.reader.later(partial(self._add, name, found.weight), *results, *found.peaks)
 
     def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
         super().output(name, inputs, output)
@@ -80,11 +80,14 @@ class _AttentionListener(FunctionListener):
             return logits.given_to_softmax(scores)
         return None
 
-    def _add(self, name: str, weight: float, peaks: NDArray[Any], negated: NDArray[Any]) -> None:
+    def _add(
+        self, name: str, weight: float, peaks: NDArray[Any], negated: NDArray[Any], *others: Any
+    ) -> None:
         kept = ~(peaks < MASKED)  # NaN stays
         if kept.any():
             entropy = 0.0 - negated[kept].sum(dtype=np.float64)
-            self.tallies[name].append((peaks[kept].max(), weight * entropy, weight * kept.sum()))
+            peak = np.max([peaks[kept].max(), *others])
+            self.tallies[name].append((peak, weight * entropy, weight * kept.sum()))
 
 
 class AttentionLayers(FunctionReader[_AttentionListener, Attention]):

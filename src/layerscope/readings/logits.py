@@ -1,4 +1,8 @@
-"""A bounded sample of an attention call's logits, which a fused kernel never writes down."""
+"""A bounded sample of an attention call's logits, which a fused kernel never writes down.
+
+Evenly spaced rows stand for all in a mean. They would miss the one token that makes the largest
+logit, so that is also sought among the logits of the longest queries and keys.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +19,7 @@ from layerscope.readings.row_samples import evenly
 MOST_LOGITS = 2**20
 """Of one call, unless one query row of each head has more."""
 _FEWEST_ROWS = 64  # of a sequence, before a further sequence is taken
+_MOST_OUTLIERS = 4  # of each sequence and head: so many queries, and so many keys
 
 
 class Sample(NamedTuple):
@@ -36,20 +41,27 @@ class Sample(NamedTuple):
         sequences = evenly(count, rows // min(queries, _FEWEST_ROWS))
         return cls(whole, sequences, evenly(queries, rows // len(range(count)[sequences])))
 
+    @property
+    def weight(self) -> float:
+        count, queries = range(self.shape[0]), range(self.shape[-2])
+        return len(count) * len(queries) / len(count[self.sequences]) / len(queries[self.rows])
+
     def pick(self, tensor: Tensor) -> Tensor:
         """The sampled part of logits, or of a mask that broadcasts to them. It is a view."""
-        return dense(tensor).expand(self.shape)[self.sequences, ..., self.rows, :]
+        return tensor.expand(self.shape)[self.sequences, ..., self.rows, :]
 
 
 class Logits(NamedTuple):
-    """What the softmax is given, masks included. Each sampled row stands for `weight` rows."""
+    """What the softmax is given, masks included.
+
+    Attributes:
+        values: The sampled rows, each of which stands for `weight` rows.
+        peaks: The largest logits that were found outside the sample.
+    """
 
     values: Tensor
     weight: float
-
-    @classmethod
-    def of(cls, values: Tensor, sample: Sample) -> "Logits":
-        return cls(values, math.prod(sample.shape[:-1]) / math.prod(values.shape[:-1]))
+    peaks: list[Tensor]
 
 
 Future = Callable[[torch.device, range, int], Tensor]
@@ -62,8 +74,9 @@ def future_of(device: torch.device, rows: range, keys: int) -> Tensor:
 
 
 def given_to_softmax(scores: Tensor) -> Logits:
-    sample = Sample.of(scores.shape)
-    return Logits.of(_precise(sample.pick(scores)), sample)
+    sample = Sample.of(dense(scores).shape)
+    peaks = [_precise(scores.amax())] if sample.weight > 1 else []
+    return Logits(_precise(sample.pick(scores)), sample.weight, peaks)
 
 
 def of_dot_product(
@@ -81,24 +94,14 @@ def of_dot_product(
     query, key = dense(query), dense(key)
     outer = (*key.shape[:-3], query.size(-3)) if enable_gqa else key.shape[:-2]
     outer = np.broadcast_shapes(outer, query.shape[:-2])
-    sample = Sample.of((*outer, query.size(-2), key.size(-2)))
-    query = query.expand(*sample.shape[:-1], -1)[sample.sequences, ..., sample.rows, :]
-    groups = key.size(-3) if key.dim() > 2 else 1
-    key = key.expand(*sample.shape[:-3], groups, -1, -1)[sample.sequences]
-    logits = _products(query, key, scale)
-    if is_causal:
-        rows = range(sample.shape[-2])[sample.rows]
-        logits.masked_fill_(future(logits.device, rows, logits.size(-1)), -math.inf)
-    if attn_mask is not None:
-        mask = sample.pick(attn_mask)
-        _apply(logits, mask.logical_not() if mask.dtype is torch.bool else mask)
-    return Logits.of(logits, sample)
+    masks = [] if attn_mask is None else [_Mask(dense(attn_mask), hides_where=False)]
+    return _of_heads(future, outer, query, key, masks, is_causal, scale)
 
 
 def of_multi_head(future: Future, given: dict[str, Any]) -> Logits:
     """`given` has all arguments of `multi_head_attention_forward`, which projects its inputs."""
     query, key = (x if x.dim() == 3 else x.unsqueeze(1) for x in (given["query"], given["key"]))
-    heads, (queries, count, _), keys = given["num_heads"], dense(query).shape, dense(key).size(0)
+    heads, count, keys = given["num_heads"], dense(query).size(1), dense(key).size(0)
     if given["static_k"] is not None:
         raise TypeError("static_k is not measured")
     if given["use_separate_proj_weight"]:
@@ -108,48 +111,102 @@ def of_multi_head(future: Future, given: dict[str, Any]) -> Logits:
     biases: Any = [None] * 2 if given["in_proj_bias"] is None else given["in_proj_bias"].chunk(3)
 
     def project(x: Tensor, index: int) -> Tensor:
-        bias = None if biases[index] is None else _precise(biases[index])
-        return functional.linear(_precise(x), _precise(dense(weights[index])), bias)
+        bias = None if biases[index] is None else biases[index].to(x.dtype)
+        return functional.linear(x, dense(weights[index]).to(x.dtype), bias)
 
-    sample = Sample.of((count, heads, queries, keys))
-    query = project(query[sample.rows, sample.sequences], 0)
-    key = project(key[:, sample.sequences], 1)
+    query, key = project(query, 0), project(key, 1)
     if given["bias_k"] is not None:
-        key = torch.cat([key, _precise(given["bias_k"]).expand(1, key.size(1), -1)])
+        key = torch.cat([key, given["bias_k"].to(key.dtype).expand(1, count, -1)])
     if given["add_zero_attn"]:
         key = functional.pad(key, (0, 0, 0, 0, 0, 1))
-    query, key = (x.unflatten(2, (heads, -1)).permute(1, 2, 0, 3) for x in (query, key))
-    logits = _products(query, key, None)
-    mask, padding = given["attn_mask"], given["key_padding_mask"]
-    if given["is_causal"] and padding is None and not given["need_weights"]:  # torch drops `mask`
-        _apply(logits, future(logits.device, range(queries)[sample.rows], logits.size(-1)))
-    elif mask is not None:
-        mask = mask.unflatten(0, (count, heads)) if mask.dim() == 3 else mask
-        _apply(logits[..., :keys], sample.pick(mask))
+    mask, padding, masks = given["attn_mask"], given["key_padding_mask"], []
+    is_causal = given["is_causal"] and padding is None and not given["need_weights"]
+    if mask is not None and not is_causal:  # otherwise torch drops it
+        masks.append(mask.unflatten(0, (count, heads)) if mask.dim() == 3 else mask)
     if padding is not None:
-        _apply(logits[..., :keys], sample.pick(padding.reshape(count, 1, 1, keys)))
-    return Logits.of(logits, sample)
+        masks.append(padding.reshape(count, 1, 1, keys))
+    if key.size(0) > keys:
+        masks = [functional.pad(each, (0, key.size(0) - keys)) for each in masks]
+    query, key = (x.unflatten(2, (heads, -1)).permute(1, 2, 0, 3) for x in (query, key))
+    hiding = [_Mask(dense(each), hides_where=True) for each in masks]
+    return _of_heads(future, (count, heads), query, key, hiding, is_causal, None)
+
+
+class _Mask(NamedTuple):
+    """One of floats is added. A boolean one hides the keys at which it equals `hides_where`."""
+
+    values: Tensor
+    hides_where: bool
+
+    def apply(self, logits: Tensor, pick: Callable[[Tensor], Tensor]) -> None:
+        part = pick(self.values)
+        if part.dtype is torch.bool:
+            logits.masked_fill_(part if self.hides_where else part.logical_not(), -math.inf)
+        else:
+            logits.add_(part)
+
+
+def _of_heads(
+    future: Future,
+    outer: Sequence[int],
+    query: Tensor,
+    key: Tensor,
+    masks: list[_Mask],
+    is_causal: bool,
+    scale: float | None,
+) -> Logits:
+    """`outer` is the shape of the logits without their last two axes."""
+    sample = Sample.of((*outer, query.size(-2), key.size(-2)))
+    shape, groups = sample.shape, key.size(-3) if key.dim() > 2 else 1
+    query, key = query.expand(*shape[:-1], -1), key.expand(*shape[:-3], groups, -1, -1)
+
+    def peak(*, of_keys: bool) -> Tensor:
+        """Of the longest queries with all keys, or of the longest keys with all queries."""
+        own, others = (key, query) if of_keys else (query, key)
+        places, longest = _longest(own, shape)
+        logits = _products(longest, others, scale)
+        if is_causal:
+            all_places = torch.arange(logits.size(-1), device=logits.device)
+            logits.masked_fill_(places > all_places if of_keys else all_places > places, -math.inf)
+
+        def pick(mask: Tensor) -> Tensor:
+            whole = mask.expand(shape)
+            return (whole.mT if of_keys else whole).gather(-2, places.expand_as(logits))
+
+        for mask in masks:
+            mask.apply(logits, pick)
+        return logits.amax()
+
+    peaks = [peak(of_keys=False), peak(of_keys=True)] if sample.weight > 1 else []
+    logits = _products(query[sample.sequences, ..., sample.rows, :], key[sample.sequences], scale)
+    if is_causal:
+        rows = range(shape[-2])[sample.rows]
+        logits.masked_fill_(future(logits.device, rows, shape[-1]), -math.inf)
+    for mask in masks:
+        mask.apply(logits, sample.pick)
+    return Logits(logits, sample.weight, peaks)
+
+
+def _longest(vectors: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """For each sequence and head of the logits: a column of places, and the vectors there."""
+    room = MOST_LOGITS // (math.prod(shape[:-2]) * max(shape[-2:]))
+    count = min(max(room, 1), _MOST_OUTLIERS, vectors.size(-2))
+    places = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).topk(count, -2).indices
+    found = vectors.gather(-2, places.expand(*places.shape[:-1], vectors.size(-1)))
+    if (sharing := shape[-3] // vectors.size(-3)) > 1:
+        return places.repeat_interleave(sharing, -3), found.repeat_interleave(sharing, -3)
+    return places, found
 
 
 def _products(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
     """The heads that share keys are taken as more rows of one head, so no key is repeated."""
     rows = _precise(query).reshape(*key.shape[:-2], -1, query.size(-1))
-    if key.dtype == rows.dtype:
-        products = rows @ key.mT
-    else:  # a copy of all keys would grow with the sequence
-        parts = key.split(max(4 * MOST_LOGITS * key.size(-2) // key.numel(), 1), -2)
-        blocks = [rows @ part.to(rows.dtype).mT for part in parts]
-        products = torch.cat(blocks, -1) if len(blocks) > 1 else blocks[0]
+    # In parts, because a cast or a product of strided keys copies them.
+    parts = key.split(max(4 * MOST_LOGITS * key.size(-2) // key.numel(), 1), -2)
+    blocks = [rows @ part.to(rows.dtype).mT for part in parts]
+    products = torch.cat(blocks, -1) if len(blocks) > 1 else blocks[0]
     products.mul_(query.size(-1) ** -0.5 if scale is None else scale)
     return products.view(*query.shape[:-1], -1)
-
-
-def _apply(logits: Tensor, mask: Tensor) -> None:
-    """A boolean mask is true where a key is hidden."""
-    if mask.dtype is torch.bool:
-        logits.masked_fill_(mask, -math.inf)
-    else:
-        logits.add_(mask)
 
 
 def _precise(tensor: Tensor) -> Tensor:
