@@ -97,8 +97,6 @@ def test_what_lightning_itself_writes():
         PLAIN,
         *(PLAIN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")),
         *(PLAIN.encode(name) for name in ("utf-16-be", "utf-32")),
-        *(PLAIN.encode(name) + b"\0" * 512 for name in ("utf-8", "utf-16", "cp1252")),
-        (PLAIN + "\x1a").encode("cp1252"),
         ("Loss, step by step\r\n" + GERMAN.replace(";", "\t")).encode("utf-16"),
         *(PLAIN.replace("\n", end) for end in ("\r\n", "\r", ",,\n", "\n,,,\n \n")),
         *(PLAIN.replace(",", delimiter) for delimiter in (";", "\t", "|", " , ", ",\t")),
@@ -108,11 +106,10 @@ def test_what_lightning_itself_writes():
         "sep=;\n" + GERMAN,
         PLAIN.replace("0.5", "7") + PLAIN,
         "".join(f"{index or ''},{line}" for index, line in enumerate(PLAIN.splitlines(True))),
-        PLAIN.replace("1999", '"1,999"').replace("1234", "1'234"),
-        GERMAN.replace("1999", "1.999").replace("1234", "1\u00a0234").replace("2e-05", "2,00E-05"),
+        GERMAN.replace("2e-05", "2,00E-05"),
         PLAIN.replace("1.25", "125%").replace("1,1999", "1.0,1999.0"),
-        PLAIN.replace("1.25,", "1.25,#N/A").replace("0.5", "\uff10\uff0e\uff15"),
-        *(PLAIN.replace("-1234.5", minus) for minus in ("−1234.5", "(1234.5)", "1234.5-")),
+        PLAIN.replace("1.25,", "1.25,#N/A"),
+        PLAIN.replace("-1234.5", "−1234.5"),
     ],
     ids=lambda _: "",
 )
@@ -146,10 +143,11 @@ def test_an_accent_far_into_a_file_still_counts_for_its_encoding():
 
 def test_an_unclear_decimal_mark_is_asked_for():
     content = "epoch;loss\n0;1,234\n"
-    with pytest.raises(ValueError, match=r"'1,234' in line 2 is 1234 or 1\.234\. Pass --decimal"):
+    with pytest.raises(ValueError, match=r"'1,234' in line 2 may have .* pass --decimal"):
         from_csv(content)
     assert from_csv(content, "comma") == {"loss": {0: 1.234}}
-    assert from_csv(content, "point") == {"loss": {0: 1234}}
+    with pytest.raises(ValueError, match="digit groups"):
+        from_csv(content, "point")
     assert from_csv("epoch,loss\n0,1.234\n") == {"loss": {0: 1.234}}
 
 
@@ -165,7 +163,14 @@ def test_an_unclear_decimal_mark_is_asked_for():
         ("epoch,loss\n0,0.5\n1,01. Mai\n", "line 3: loss is '01. Mai'"),
         ("step,loss\n1e30,1\n", "line 2: step is '1e30', which is no whole number"),
         ("epoch,loss\n0.5,1\n", "line 2: epoch is '0.5', which is no whole number"),
-        ("epoch;loss\n0;1.098.612\n1;0.693\n", "taken points for thousands separators"),
+        ("epoch;loss\n0;1.098.612\n1;0.693\n", "'1.098.612', which has digit groups"),
+        (PLAIN.replace("1999", '"1,000"'), "line 4: step is '1,000', which has digit groups"),
+        (GERMAN.replace("1999", "1.000"), "line 4: step is '1.000', which has digit groups"),
+        (GERMAN.replace("1234", "1\u00a0234"), "line 3: val_élbo .* has digit groups"),
+        ("epoch,tokens,loss\n0,1'234,0.5\n", "line 2: tokens .* has digit groups"),
+        ("epoch,elbo,loss\n0,(1.5),0.5\n", "line 2: elbo .* has accounting brackets"),
+        ("epoch,f1,loss\n0,#DIV/0!,0.5\n", "line 2: f1 .* has a spreadsheet's error code"),
+        ("epoch;loss\n0;0,5\n1;0.25\n", "'0.25', which is no number with a decimal comma"),
     ],
 )
 def test_a_broken_file_names_its_fault(content, cause):

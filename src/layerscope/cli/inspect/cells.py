@@ -1,28 +1,15 @@
-"""Numbers as spreadsheets spell them, in any country."""
+"""The numbers in a CSV file's cells, with a decimal point or a decimal comma."""
 
-import math
 import re
-import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 _BLANK = {"", "-", "–", "—", "na", "n/a", "#n/a", "null", "none"}
-_NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
-_FAILED = {"#num!", "#div/0!"}
-_SPACES = " '\u2019"
-
-
-def _form(mark: str, other: str) -> re.Pattern[str]:
-    group = f"[{other}{_SPACES}]"
-    whole = rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}|\d*"
-    return re.compile(
-        rf"([-+]?)(?=[{mark}]?\d)({whole})(?:[{mark}](\d*))?(?:[eE]([-+]?\d+))?\s*(%?)"
-    )
-
-
-_FORMS = {"point": _form(".", ","), "comma": _form(",", ".")}
-_PLAIN = {  # nearly every cell
-    name: re.compile(rf"-?[0-9]+(?:[{mark}][0-9]+)?(?:[eE][-+]?[0-9]+)?").fullmatch
-    for name, mark in (("point", "."), ("comma", ","))
+_NUMBER = re.compile(r"(?i)[-+−]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)(\s?%)?")
+_MAY_BE_GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+_REFUSED = {
+    "accounting brackets": re.compile(r"\([\d.,\s]+\)"),
+    "digit groups": re.compile(r"[-+−]?\d{1,3}([.,'\u2019\s]\d{2,3})*[.,'\u2019\s]\d{3}([.,]\d+)?"),
+    "a spreadsheet's error code": re.compile(r"#[A-Z/0]+[!?]"),
 }
 
 
@@ -30,56 +17,36 @@ def is_blank(cell: str) -> bool:
     return cell.lower() in _BLANK
 
 
-def is_number(cell: str) -> bool:
-    return cell.isdecimal() or any(number(cell, mark) is not None for mark in _FORMS)
+def is_numeric(cell: str) -> bool:
+    """Whether the cell is meant as a number, even if `number` refuses it."""
+    return any(form.fullmatch(cell) for form in (_NUMBER, *_REFUSED.values()))
 
 
-def number(cell: str, mark: str) -> float | None:
-    """The cell's value with a decimal "point" or "comma"; None if it is not one."""
-    if _PLAIN[mark](cell):
-        return float(cell.replace(",", "."))
-    cell = unicodedata.normalize("NFKC", cell).replace("−", "-").removeprefix("'")
-    if cell.startswith('="') and cell.endswith('"'):  # a number that is kept as text
-        cell = cell[2:-1]
-    if cell.startswith("(") and cell.endswith(")"):
-        cell = f"-{cell[1:-1]}"
-    elif cell.endswith("-"):
-        cell = f"-{cell[:-1]}"
-    if _NOT_FINITE.fullmatch(cell):
-        return float(cell)
-    if cell.lower() in _FAILED:
-        return math.nan
-    if (found := _FORMS[mark].fullmatch(cell)) is None:
-        return None
-    sign, whole, fraction, exponent, percent = found.groups()
-    digits = re.sub(r"\D", "", whole)
-    return float(f"{sign}{digits}.{fraction or 0}e{int(exponent or 0) - 2 * len(percent)}")
+def number(cell: str, mark: str) -> float:
+    """The cell's value with a decimal "point" or "comma". The error says what the cell is."""
+    if _NUMBER.fullmatch(cell) and ("," if mark == "point" else ".") not in cell:
+        value = float(cell.replace(",", ".").replace("−", "-").removesuffix("%"))
+        return value / 100 if cell.endswith("%") else value
+    for name, form in _REFUSED.items():
+        if form.fullmatch(cell):
+            raise ValueError(f"has {name}. Save plain numbers, or use the original file")
+    raise ValueError(f"is no number with a decimal {mark}")
 
 
 def decimal_mark(cells: Iterable[tuple[int, str]], trust_points: bool) -> str:
-    """The one mark under which all cells, each with its line, can be read.
+    """The mark of the first cell that leaves no doubt. Each cell comes with its line.
 
-    With `trust_points`, 1.234 has a decimal point unless another cell shows that it cannot.
+    1,234 may have digit groups. So may 1.234, unless `trust_points`.
     """
-    proof: dict[str, str] = {}
     doubt = None
-    says_nothing_new: Callable[[str], object] = str.isdecimal
     for line, cell in cells:
-        if says_nothing_new(cell):
-            continue
-        values = {mark: value for mark in _FORMS if (value := number(cell, mark)) is not None}
-        if len(values) == 1:
-            proof.setdefault(next(iter(values)), f"{cell!r} in line {line}")
-            says_nothing_new = _PLAIN[next(iter(proof))]
-        elif len(set(map(repr, values.values()))) > 1 and not (trust_points and "." in cell):
-            doubt = (
-                doubt or f"{cell!r} in line {line} is {values['point']:g} or {values['comma']:g}"
-            )
-    if len(proof) > 1:
+        if ("." in cell or "," in cell) and _NUMBER.fullmatch(cell):
+            if not _MAY_BE_GROUPED.fullmatch(cell) or (trust_points and "." in cell):
+                return "point" if "." in cell else "comma"
+            doubt = doubt or f"{cell!r} in line {line}"
+    if doubt:
         raise ValueError(
-            f"{proof['point']} needs a decimal point, and {proof['comma']} a decimal comma. A "
-            "spreadsheet may have taken points for thousands separators: use the original file."
+            f"{doubt} may have a decimal mark or digit groups. For a mark, pass --decimal point or "
+            "--decimal comma. Otherwise save plain numbers."
         )
-    if doubt and not proof:
-        raise ValueError(f"{doubt}. Pass --decimal point or --decimal comma.")
-    return next(iter(proof), "point")
+    return "point"
