@@ -78,7 +78,11 @@ def conceal_hook(module: nn.Module, handle: RemovableHandle) -> list[Callable[[]
     key = next(key for key in count(-1, -1) if not any(key in table for table in tables))
     for table in tables:
         table[key] = table.pop(handle.id)
-        vars(table).update(__reduce_ex__=partial(_reduced, table), values=partial(_values, table))
+        vars(table).update(
+            __reduce_ex__=partial(_reduced, table),
+            values=partial(_values, table),
+            items=partial(_items, table),
+        )
         undo.append(partial(_remove, table, key))
     return undo
 
@@ -100,6 +104,14 @@ def _reduced(table: Any, protocol: int) -> tuple[Any, ...]:
 def _values(table: Any) -> list[Any]:
     """TorchScript compiles the hooks that it finds here. A module's call reads `items`."""
     return [hook for _, hook in _visible(table)]
+
+
+def _items(table: Any) -> list[tuple[int, Any]]:
+    """A copy, since after an error in `forward` torch calls the hooks while it walks the table.
+
+    A hook that added or removed one would replace the user's error with "OrderedDict mutated".
+    """
+    return list(OrderedDict.items(table))
 
 
 def _remove(table: Any, key: int) -> None:

@@ -107,11 +107,11 @@ class FunctionHooks:
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         subscription = self._subscription
-        if not subscription.is_active or subscription.passes.is_rerun():
+        if subscription.passes.is_rerun():
             return
         if self._running and threading.get_ident() != self._thread:
             return
-        if (current := subscription.passes.of_call(name)) is None:
+        if (current := subscription.passes.of_call((self, name))) is None:
             return
         # FlexAttention, which takes such a mask, compiles itself.
         is_flex = any(type(each).__name__ == "BlockMask" for each in (*args, *kwargs.values()))
@@ -122,8 +122,9 @@ class FunctionHooks:
         if not self._running:
             self._thread = threading.get_ident()
             self._mode.enter_context(FunctionMode(self._see))
-        self._running.append((name, current.listener))
-        current.listener.opened.add(name)
+        listener = subscription.listener_of(current)
+        self._running.append((name, listener))
+        listener.opened.add(name)
 
     def _leave(self, name: str, *_: Any) -> None:
         if self._running and self._running[-1][0] == name and threading.get_ident() == self._thread:

@@ -1,5 +1,6 @@
 """`ModelHooks`: a sampled step's one set of hooks, which serves all readers of modules' outputs."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
@@ -15,9 +16,9 @@ from layerscope.hooks.fused import FusableLayer, fusable_layers
 from layerscope.hooks.handles import Hooks, takes_hooks
 from layerscope.hooks.names import unwrap
 from layerscope.hooks.output_gradients import on_gradient
-from layerscope.hooks.passes import Passes
+from layerscope.hooks.passes import Pass, Passes
 from layerscope.hooks.structure import Path, tensors_in
-from layerscope.hooks.subscription import L, OnGradient, Subscription
+from layerscope.hooks.subscription import L, Subscription
 
 COMPILED = "torch.compile hides the calls inside compiled code"
 WITHDRAWN = f"{COMPILED}; give layerscope what torch.compile returned, and add ActivationStats()"
@@ -25,31 +26,71 @@ SCRIPTED = "a TorchScript module takes no hooks"
 REPLICATED = "DataParallel runs copies of the model; DistributedDataParallel does not"
 FUSED = "in eval mode without gradients, a TransformerEncoderLayer runs as one fused operation"
 
+_Watcher = tuple[Subscription[Any], str]
+
 
 class ModelHooks:
     """Puts one hook on each watched module and on each output, however many readers want them.
 
-    A reader calls `subscribe`, then `watch` with the modules that it wants, and `unsubscribe`.
+    A reader calls `subscribe`, then `watch` with the modules that it wants, and at the step's end
+    takes what its subscription has heard. Whoever runs the step says what becomes of the passes,
+    and calls `stop_listening` before the readers take theirs, and when a step is given up.
 
     Args:
         root: The outermost module around `model`, where that is a part of a larger one.
     """
 
     def __init__(self, model: nn.Module, root: nn.Module | None = None) -> None:
+        self.is_listening = True
         self._model = unwrap(model)
         self._root = model if root is None else root
-        self._hooks, self._hooks_in_compiled = Hooks(live=True), Hooks(live=True)
-        self._active: list[Subscription[Any]] = []
-        self._watchers: dict[int, list[tuple[Subscription[Any], str]]] = defaultdict(list)
+        self._passes = Passes(self._model, unwrap(self._root))
+        self._hooks = Hooks(live=True)
+        self._subscriptions: list[Subscription[Any]] = []
+        self._watchers: dict[int, list[_Watcher]] = defaultdict(list)
         self._told_of_calls: list[Subscription[Any]] = []  # of the model's own
-        self._eager: dict[int, Subscription[Any]] = {}  # by compiled module, who has asked for it
+        self._eager: set[int] = set()  # the compiled modules that run eagerly
         self._fusable: dict[int, FusableLayer] = {}
         self._lifted: list[FusableLayer] = []
 
-    def subscribe(self, new_listener: Callable[[], L]) -> Subscription[L]:
+    def backward_ended(self) -> None:
+        """A top-level `backward()` has returned or raised. Later calls belong to a new pass."""
+        self._passes.backward_ended()
+
+    def keep_passes(self) -> None:
+        """An optimizer is about to use the gradients, so the passes so far count for good."""
+        self._passes.keep()
+
+    def drop_passes(self) -> None:
+        """The gradients since `keep_passes` are thrown away, so their passes do not count.
+
+        Calls that have come since the last backward pass still do.
+        """
+        self._passes.drop()
+
+    def end_at_last_update(self) -> None:
+        """The step is ending, and all that came since `keep_passes` belongs to the next."""
+        self._passes.drop_all_but_kept()
+        self.stop_listening()
+
+    def stop_listening(self) -> None:
+        """Remove all hooks, since no more training passes are expected. It may be called again."""
+        self.is_listening = False
+        self._hooks.remove()
+        for state in (self._subscriptions, self._watchers, self._told_of_calls, self._lifted):
+            state.clear()
+        self._fusable.clear()
+
+    def on_stop(self, undo: Callable[[], object]) -> None:
+        """Have `stop_listening` call `undo`."""
+        self._hooks.keep(undo)
+
+    def subscribe(
+        self, new_listener: Callable[[], L], absorb: Callable[[L, L], None] | None = None
+    ) -> Subscription[L]:
         """`new_listener` is called for each pass that may turn out to be a training pass."""
-        subscription = Subscription(Passes(self._model, unwrap(self._root), new_listener))
-        self._active.append(subscription)
+        subscription = Subscription(self._passes, new_listener, absorb)
+        self._subscriptions.append(subscription)
         return subscription
 
     def watch(
@@ -66,10 +107,10 @@ class ModelHooks:
             eager: True runs compiled modules eagerly in training passes, to see into them. None
                 sees into those that another subscription runs eagerly.
         """
-        if not subscription.is_active:
+        if not self.is_listening:
             return
         for name, module in modules.items():
-            if obstacle := self._open_way_to(module, subscription, eager):
+            if obstacle := self._open_way_to(module, eager):
                 subscription.obstacles[name] = obstacle
             elif subscription.want(name, module, gradients):
                 self._hook_output(module, subscription, name)
@@ -80,28 +121,18 @@ class ModelHooks:
                 self._hook_calls(subscription)
 
     def see(self, subscription: Subscription[Any], name: str, value: Any, gradients: bool) -> None:
-        """Treat `value` as what a module called `name` has just returned."""
-        self._hook_gradients(value, [subscription.see(name, (), value, gradients)])
-
-    def unsubscribe(self, subscription: Subscription[Any]) -> None:
-        """What it has heard can still be taken. The hooks go with the last subscription."""
-        subscription.is_active = False
-        self._active = [each for each in self._active if each.is_active]
-        if subscription in self._eager.values() or not self._active:
-            self._hooks_in_compiled.remove()
-        if not self._active:
-            self._hooks.remove()
-            for state in (self._watchers, self._told_of_calls, self._eager, self._fusable):
-                state.clear()
-            self._lifted.clear()
+        """Treat `value` as what a module called `name` has just returned, also after the stop."""
+        if (current := self._passes.of_call(name, of_module=False)) is not None:
+            if not self._passes.is_rerun():
+                subscription.output(current, name, (), value)
+            wanted = [(subscription, name)] if gradients else []
+            subscription.guarded(self._hook_gradients, current, value, wanted)
 
     @cached_property
     def _around(self) -> "_Enclosures":
         return _Enclosures(self._root)
 
-    def _open_way_to(
-        self, module: nn.Module, subscription: Subscription[Any], eager: bool | None
-    ) -> str | None:
+    def _open_way_to(self, module: nn.Module, eager: bool | None) -> str | None:
         """Run the compiled code around a module eagerly, or return why it cannot be seen."""
         if not takes_hooks(module):
             return SCRIPTED
@@ -111,14 +142,10 @@ class ModelHooks:
             if eager is False or not (eager or id(top) in self._eager):
                 return COMPILED
             if id(top) not in self._eager:
-                self._eager[id(top)] = subscription
+                self._eager.add(id(top))
                 whole = any(part is self._model for part in top.modules())
-                counts = partial(subscription.passes.may_count, whole_model=whole)
-                run_eagerly(self._hooks_in_compiled, top, counts)
+                run_eagerly(self._hooks, top, partial(self._passes.may_count, whole_model=whole))
         return None
-
-    def _hooks_for(self, module: nn.Module) -> Hooks:
-        return self._hooks_in_compiled if id(module) in self._around.compiled else self._hooks
 
     def _hook_output(self, module: nn.Module, subscription: Subscription[Any], name: str) -> None:
         watchers = self._watchers[id(module)]
@@ -128,41 +155,38 @@ class ModelHooks:
         if (layer := self._around.fusable.get(id(module))) is not None:
             if id(layer) not in self._fusable:
                 self._fusable[id(layer)] = FusableLayer(layer, partial(self._runs_fused, layer))
-                self._hooks_for(layer).keep(self._fusable[id(layer)].lift)
+                self._hooks.keep(self._fusable[id(layer)].lift)
             self._restore_lifted()
             self._fusable[id(layer)].after(module, self._returned)
         elif module is not self._model:  # the model's own output is seen as its pass ends
-            self._hooks_for(module).after(module, self._returned)
+            self._hooks.after(module, self._returned, always=True)
 
     def _hook_calls(self, subscription: Subscription[Any]) -> None:
         self._told_of_calls.append(subscription)
         if len(self._told_of_calls) == 1:
-            hooks = self._hooks_for(self._model)
-            hooks.before(self._model, self._entered)
-            hooks.before_if_compiled(self._model, self._withdraw)
-            hooks.after(self._model, self._left, always=True)
+            self._hooks.before(self._model, self._entered)
+            self._hooks.before_if_compiled(self._model, self._withdraw)
+            self._hooks.after(self._model, self._left, always=True)
 
-    def _hook_gradients(self, output: Any, wanted: list[OnGradient | None]) -> None:
-        calls = list(filter(None, wanted))
-        if calls:
-            calls[0].subscription.guarded(self._hook_tensors, output, calls)
-
-    def _hook_tensors(self, output: Any, calls: list[OnGradient]) -> None:
+    def _hook_gradients(self, current: Pass, output: Any, wanted: list[_Watcher]) -> None:
+        """Also where nobody wants them, since a gradient shows that the pass counts."""
         for path, tensor in tensors_in(output):
             # A tensor inside `vmap` or `grad` belongs to that transform, and not to the loss.
             if _can_get_gradient(tensor) and untransformed(tensor) is tensor:
-                for call in calls:
-                    call.expect()
-                on_gradient(self._hooks, tensor, partial(_arrived, calls, path))
+                current.reachable = True
+                on_gradient(self._hooks, tensor, partial(self._arrived, current, wanted, path))
 
-    def _may_count(self) -> bool:
-        return any(each.passes.may_count(whole_model=False) for each in self._active)
+    def _arrived(self, reached: Pass, wanted: list[_Watcher], path: Path, gradient: Tensor) -> None:
+        if self.is_listening:
+            self._passes.confirm(reached)
+            for subscription, name in wanted:
+                subscription.gradient(reached, name, path, gradient)
 
     def _runs_fused(self, layer: nn.Module) -> None:
         self._lifted.append(self._fusable[id(layer)])
-        for part in layer.modules():
-            for subscription, name in self._watchers.get(id(part), ()):
-                if subscription.passes.may_count(whole_model=False):
+        if self._passes.may_count(whole_model=False):
+            for part in layer.modules():
+                for subscription, name in self._watchers.get(id(part), ()):
                     subscription.obstacles[name] = FUSED
 
     def _restore_lifted(self) -> None:
@@ -170,43 +194,53 @@ class ModelHooks:
             self._lifted.pop().restore()
 
     def _entered(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        self._passes.enter()
         for subscription in self._told_of_calls:
-            subscription.enter(args, kwargs)
-            if subscription.passes.inside is not None:
-                self._restore_lifted()
+            if subscription.on_inputs is not None:
+                subscription.guarded(subscription.on_inputs, args, kwargs)
+        if self._passes.inside is not None:
+            self._restore_lifted()
 
     def _withdraw(self, *_: Any) -> None:
         """Between graphs, torch compiles a layer only if it has a hook, which changes its bits."""
-        if any(each.passes.inside is not None for each in self._told_of_calls):
-            for subscription in self._active:
-                subscription.give_up(WITHDRAWN)
-                self.unsubscribe(subscription)
+        if self._passes.inside is not None:
+            for each in self._subscriptions:
+                each.obstacles.update({name: WITHDRAWN for name, _ in each.gradients})
+            self._passes.leave(raised=True)
+            self.end_at_last_update()
 
     def _returned(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if self._lifted and self._may_count():
+        if _has_raised(output):
+            self._passes.part_raised()
+            return
+        if self._lifted and self._passes.may_count(whole_model=False):
             self._restore_lifted()
-        self._hook_gradients(output, self._show(module, inputs, output))
+        self._show(module, inputs, output)
 
     def _left(self, model: nn.Module, inputs: Any, output: Any) -> None:
-        wanted = [] if output is None else self._show(model, inputs, output)
-        self._hook_gradients(output, wanted + [each.at_end() for each in self._told_of_calls])
-        for subscription in self._told_of_calls:
-            subscription.passes.leave()
+        if output is not None:
+            self._show(model, inputs, output)
+        self._passes.leave(raised=_has_raised(output))
 
-    def _show(self, module: nn.Module, inputs: Any, output: Any) -> list[OnGradient | None]:
-        return [
-            subscription.see(name, inputs, output, subscription.gradients[name, id(module)])
-            for subscription, name in self._watchers.get(id(module), ())
-        ]
+    def _show(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if (current := self._passes.of_call(id(module))) is None:
+            return
+        watchers = self._watchers.get(id(module), [])
+        if not self._passes.is_rerun():
+            for subscription, name in watchers:
+                subscription.output(current, name, inputs, output)
+        wanted = [(each, name) for each, name in watchers if each.gradients[name, id(module)]]
+        asker = watchers[0][0] if watchers else self._told_of_calls[0]
+        asker.guarded(self._hook_gradients, current, output, wanted)
+
+
+def _has_raised(output: Any) -> bool:
+    """torch calls a hook with `always_call` from its `except` block, with no output."""
+    return output is None and sys.exc_info()[1] is not None
 
 
 def _can_get_gradient(tensor: Tensor) -> bool:
     return tensor.requires_grad and (tensor.grad_fn is not None or torch.is_grad_enabled())
-
-
-def _arrived(calls: list[OnGradient], path: Path, gradient: Tensor) -> None:
-    for call in calls:
-        call(path, gradient)
 
 
 class _Enclosures:

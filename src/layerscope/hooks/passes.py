@@ -1,64 +1,83 @@
-"""Telling a step's training passes from its validation passes."""
+"""Telling a step's training passes from validation, and from batches that the loop dropped."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from itertools import count
-from typing import Generic, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from layerscope.hooks.output_gradients import in_backward
 
-L = TypeVar("L")
+Kind = Literal["whole", "training", "evaluating", "frozen"]
+"""A call of the model, or calls of its parts: to train, in eval mode, or without gradients."""
+Stage = Literal["fresh", "spent", "kept"]
+"""Before any backward pass; after one, whose gradients may be thrown away; after an update."""
 
 
 @dataclass(eq=False)
-class Pass(Generic[L]):
+class Pass:
     """Calls that count, or do not count, together.
 
     Attributes:
         training: Whether the model was in training mode.
         reachable: Whether a backward pass that came here would be noticed.
+        opener: Its first call of a module.
+        companions: Passes of the same batch that no backward pass can reach. They count with it.
+        listeners: By subscription, what has heard its calls.
     """
 
-    listener: L
+    kind: Kind
     order: int
     training: bool
     reachable: bool = False
+    reached: bool = False
+    stage: Stage = "fresh"
+    opener: Hashable = None
+    calls: set[Hashable] = field(default_factory=set)
+    companions: list["Pass"] = field(default_factory=list)
+    listeners: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.reachable and not self.reached and self.kind != "frozen"
 
 
-class Passes(Generic[L]):
+class Passes:
     """Decides which pass a call belongs to, and at the step's end which passes count.
 
-    A call of the model itself is one pass, with all that runs inside it in any mode. It counts if
-    a backward pass reaches it; one in eval mode only in a step with no pass in training mode.
+    A call of the model itself is one pass, with all that runs inside it in any mode. Where the loop
+    calls the parts itself, a pass lasts until a backward pass, or until its first module is called
+    again, as it is when the loop gives up a batch and goes on with the next.
 
-    Where the step calls the parts itself, nothing marks a pass. Calls in training mode with
-    gradients on count. Calls without gradients count as a frozen backbone's, unless one of those
-    modules is also called with gradients, which makes them validation.
+    A pass counts if a backward pass reaches it; one in eval mode only in a step with no pass in
+    training mode. Until then only its autograd graph keeps it alive. Two kinds count unreached:
+
+    - The latest in training mode, unless a backward pass has reached other calls of its modules.
+      The user may have skipped the backward pass, as after a NaN loss.
+    - Those that cannot be reached, such as a frozen backbone's. But calls without gradients are
+      validation if one of those modules is also called with gradients.
 
     Args:
         outer: The module whose training flag tells the mode: the model, or one around it.
     """
 
-    def __init__(self, model: nn.Module, outer: nn.Module, new_listener: Callable[[], L]) -> None:
+    def __init__(self, model: nn.Module, outer: nn.Module) -> None:
         self._is_part = outer is not model
         self._model = model
         self._outer = outer
-        self._new_listener = new_listener
         self._order = count()
         self._depth = 0
-        self._inside: Pass[L] | None = None
-        self._first = 0  # the order of this step's first pass
-        self._confirmed: dict[int, Pass[L]] = {}
-        self._latest: Pass[L] | None = None
-        self._reached: Pass[L] | None = None
-        self._training: Pass[L] | None = None
-        self._evaluating: Pass[L] | None = None
-        self._frozen: Pass[L] | None = None
-        self._with: set[str] = set()
-        self._without: set[str] = set()
+        self.inside: Pass | None = None  # that of the model's running call, unless it is validation
+        self._latest: Pass | None = None  # of the model's own calls
+        self._of_parts: dict[Kind, Pass] = {}  # those that further calls would join
+        self._in_backward: Pass | None = None
+        self._candidates: dict[int, Pass] = {}
+        self._reached_calls: set[Hashable] = set()
+        self._with: set[Hashable] = set()
+        self._without: set[Hashable] = set()
 
     def enter(self) -> None:
         """The model's own call begins."""
@@ -66,23 +85,24 @@ class Passes(Generic[L]):
         if self._depth > 1:
             return
         if torch.is_grad_enabled():
-            self._inside = self._new()
-            if self._inside.training and not in_backward():
-                self._latest = self._inside
+            self.inside = self._new("whole")
         elif self._is_part and self._outer.training:
-            self._inside = self._frozen = self._frozen or self._new()
+            self.inside = self._join("frozen", id(self._model))
+        self.of_call(id(self._model))
 
-    def leave(self) -> None:
+    def leave(self, *, raised: bool) -> None:
         self._depth = max(self._depth - 1, 0)
-        if not self._depth:
-            done, self._inside = self._inside, None
-            if done and done is self._latest and not done.reachable:
-                self.confirm(done)
+        if self._depth:
+            return
+        done, self.inside = self.inside, None
+        if done and done.kind == "whole" and done.training and not (raised or in_backward()):
+            self._latest = done
+            if not done.reachable:
+                self._candidates[done.order] = done
 
-    @property
-    def inside(self) -> Pass[L] | None:
-        """The pass of the model's call that is running, unless that is validation."""
-        return self._inside
+    def part_raised(self) -> None:
+        if not (self._depth or in_backward()):
+            self._close_parts(abandoned=True)
 
     def is_rerun(self) -> bool:
         """Whether a checkpoint is running a part again, whose output has been seen already."""
@@ -91,64 +111,121 @@ class Passes(Generic[L]):
     def may_count(self, *, whole_model: bool) -> bool:
         """Whether a call that began now could count."""
         if self._depth:
-            return self._inside is not None
+            return self.inside is not None
         return torch.is_grad_enabled() or (
             self._outer.training and (self._is_part or not whole_model)
         )
 
-    def of_call(self, name: str) -> Pass[L] | None:
-        """The pass that a call of `name` now belongs to; None if it cannot count."""
+    def of_call(self, call: Hashable, *, of_module: bool = True) -> Pass | None:
+        """The pass that a call now belongs to; None if it cannot count.
+
+        Args:
+            call: Is the same for each call of one module, or of `track` with one name.
+        """
+        opener = call if of_module else None
+        trains = self._outer.training and self._model.training
         if self._depth:
-            found = self._inside
+            found = self.inside
         elif in_backward():
-            return self._reached or self._loose()
+            return self._in_backward or self._join("training" if trains else "evaluating", None)
         elif torch.is_grad_enabled():
-            found = self._loose()
-        elif self._outer.training:
-            found = self._frozen = self._frozen or self._new()
+            found = self._join("training" if trains else "evaluating", opener)
         else:
-            return None
-        if found is not None and found.training:
-            (self._without if found is self._frozen else self._with).add(name)
+            found = self._join("frozen", opener) if self._outer.training else None
+        if found is not None:
+            found.calls.add(call)
+            if found.training:
+                (self._without if found.kind == "frozen" else self._with).add(call)
         return found
 
-    def confirm(self, reached: Pass[L]) -> None:
-        """A backward pass has reached it. Until then only its autograd graph keeps it alive."""
-        if reached.order >= self._first:
-            self._confirmed[reached.order] = self._reached = reached
-            if reached is self._evaluating:
-                self._evaluating = None
+    def confirm(self, reached: Pass) -> None:
+        """A backward pass has reached it. That also brings back one that was dropped."""
+        self._in_backward = reached
+        for one in (reached, *reached.companions):
+            if not (one.reached and one.stage == "kept"):
+                one.reached, one.stage = True, "spent"
+            self._candidates[one.order] = one
+            self._reached_calls |= one.calls
+            one.calls.clear()
 
-    def certain(self) -> list[L]:
-        """The listeners of the passes that are known to count, in order."""
-        return [one.listener for _, one in sorted(self._confirmed.items()) if one.training]
+    def backward_ended(self) -> None:
+        self._close()
+        self._in_backward = None
+        for one in self._candidates.values():
+            if one.stage == "fresh":
+                one.stage = "spent"
 
-    def take(self) -> list[L]:
-        """The listeners of the passes that count, in order. The next step starts afresh."""
-        confirmed = list(self._confirmed.values())
-        counted = [one for one in confirmed if one.training] or confirmed
-        if not counted and self._latest is not None:
-            counted = [self._latest]  # the user skipped the backward pass, as after a NaN loss
-        if (idle := self._evaluating) is not None and idle.training and not idle.reachable:
-            counted.append(idle)  # a frozen part, kept in eval mode while the rest trains
-        if self._frozen is not None and self._with.isdisjoint(self._without):
-            counted.append(self._frozen)
-        self._reset()
-        return [one.listener for one in sorted(set(counted), key=lambda one: one.order)]
+    def keep(self) -> None:
+        self._close()
+        for one in self._candidates.values():
+            one.stage = "kept"
 
-    def _loose(self) -> Pass[L]:
-        if not (self._outer.training and self._model.training):
-            self._evaluating = self._evaluating or self._new()
-            return self._evaluating
-        if self._training is None:
-            self._training = self._new()
-            self.confirm(self._training)
-        return self._training
+    def drop(self) -> None:
+        if self._in_backward is not None:  # it has raised, and has not been declared over yet
+            self.backward_ended()
+        self._candidates = {n: one for n, one in self._candidates.items() if one.stage != "spent"}
 
-    def _new(self) -> Pass[L]:
-        return Pass(self._new_listener(), next(self._order), self._outer.training)
+    def drop_all_but_kept(self) -> None:
+        self._close()
+        self._candidates = {n: one for n, one in self._candidates.items() if one.stage == "kept"}
 
-    def _reset(self) -> None:
-        self._first = next(self._order)
-        self._confirmed, self._with, self._without = {}, set(), set()
-        self._latest = self._reached = self._training = self._evaluating = self._frozen = None
+    def alike(self) -> list[list[Pass]]:
+        """Groups of earlier passes, in order, of which either all will count or none."""
+        groups = defaultdict(list)
+        for _, one in sorted(self._candidates.items()):
+            doubt = frozenset(one.calls) if one.is_in_doubt else None
+            groups[one.kind == "frozen", one.training, one.stage, doubt].append(one)
+        return list(groups.values())
+
+    def counted(self) -> list[Pass]:
+        """The passes that count, in order."""
+        self._close()
+        found = set(filter(self._may_be_training, self._candidates.values()))
+        found.update([each for one in found for each in one.companions])
+        if any(one.training and one.kind != "frozen" for one in found):
+            found = {one for one in found if one.training}
+        if not self._with.isdisjoint(self._without):
+            found = {one for one in found if one.kind != "frozen"}
+        return sorted(found, key=lambda one: one.order)
+
+    def _may_be_training(self, one: Pass) -> bool:
+        return not one.is_in_doubt or self._reached_calls.isdisjoint(one.calls)
+
+    def _join(self, kind: Kind, opener: Hashable) -> Pass:
+        found = self._of_parts.get(kind)
+        if found is not None and opener is not None and opener == found.opener:
+            # It begins anew. Only a backward pass can tell whether the earlier calls were in vain.
+            if kind == "evaluating":
+                if found.reachable:
+                    del self._of_parts[kind]
+            elif (training := self._of_parts.get("training")) and training.reachable:
+                self._close_parts(abandoned=True)
+        if (found := self._of_parts.get(kind)) is None:
+            found = self._of_parts[kind] = self._new(kind)
+        if found.opener is None:
+            found.opener = opener
+        return found
+
+    def _close(self) -> None:
+        """Later calls belong to new passes."""
+        self._close_parts(abandoned=False)
+        latest, self._latest = self._latest, None
+        if latest is not None and latest.is_in_doubt and self._may_be_training(latest):
+            self._candidates[latest.order] = latest
+
+    def _close_parts(self, *, abandoned: bool) -> None:
+        """Those that are `abandoned` count only if a backward pass reaches them."""
+        parts, self._of_parts = self._of_parts, {}
+        unreachable = [p for p in parts.values() if p.training and not (p.reached or p.is_in_doubt)]
+        training = parts.get("training")
+        if training is None or not training.reachable:
+            candidates = unreachable
+        else:
+            training.companions, candidates = unreachable, [training]
+            if training.reached:
+                self.confirm(training)
+        if not abandoned:
+            self._candidates.update({p.order: p for p in candidates if self._may_be_training(p)})
+
+    def _new(self, kind: Kind) -> Pass:
+        return Pass(kind, next(self._order), self._outer.training)

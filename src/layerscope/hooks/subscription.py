@@ -1,8 +1,7 @@
 """`Subscription`: what one reader hears of a step's training passes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from layerscope.hooks.passes import Pass, Passes
 from layerscope.hooks.structure import Path
 
 
-class Listener(Protocol):
+class Listener:
     """Hears one pass. It must reduce what it is given at once, since that may change in place."""
 
     def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
@@ -29,27 +28,33 @@ class Subscription(Generic[L]):
 
     An error of a listener never reaches the user's forward or backward pass: `take` raises it.
 
+    Args:
+        absorb: Moves all that its second listener has heard into its first. With it, earlier passes
+            are put together, so that a long window needs no more memory.
+
     Attributes:
         obstacles: For each module that cannot be seen, why.
         gradients: By name and module id, whether the gradient of a watched output is wanted too.
         on_inputs: If set, is given the arguments of each call of the model itself.
     """
 
-    def __init__(self, passes: Passes[L]) -> None:
+    def __init__(
+        self, passes: Passes, new_listener: Callable[[], L], absorb: Callable[[L, L], None] | None
+    ) -> None:
         self.passes = passes
-        self.is_active = True
         self.obstacles: dict[str, str] = {}
         self.gradients: dict[tuple[str, int], bool] = {}
         self.on_inputs: Callable[[Any, Any], None] | None = None
+        self._new_listener = new_listener
+        self._absorb = absorb
         self._error: Exception | None = None
 
     def take(self) -> list[L]:
         """The listeners of the step's training passes, in order."""
-        listeners = self.passes.take()
         error, self._error = self._error, None
         if error is not None:
             raise error
-        return listeners
+        return [one.listeners.pop(self) for one in self.passes.counted() if self in one.listeners]
 
     def want(self, name: str, module: nn.Module, gradients: bool) -> bool:
         """Returns whether this is a new wish."""
@@ -58,55 +63,32 @@ class Subscription(Generic[L]):
         self.gradients[name, id(module)] = gradients or bool(earlier)
         return earlier is None
 
-    def give_up(self, reason: str) -> None:
-        self.obstacles.update({name: reason for name, _ in self.gradients})
-        self.passes.leave()
-        self.passes.take()
+    def listener_of(self, current: Pass) -> L:
+        if self not in current.listeners:
+            if self._absorb is not None:
+                self._put_together(self._absorb)
+            current.listeners[self] = self._new_listener()
+        listener: L = current.listeners[self]
+        return listener
 
-    def enter(self, args: Any, kwargs: Any) -> None:
-        """The model's own call begins."""
-        if self.is_active:
-            self.passes.enter()
-        if self.on_inputs is not None:
-            self.guarded(self.on_inputs, args, kwargs)
-
-    def see(self, name: str, inputs: Any, output: Any, gradients: bool) -> "OnGradient | None":
-        """A module has returned. Returns what is to be done with its output's gradient."""
-        current = self.passes.of_call(name) if self.is_active else None
-        if current is None:
-            return None
-        if not self.passes.is_rerun():
+    def output(self, current: Pass, name: str, inputs: Any, output: Any) -> None:
+        if self._error is None:
             with torch.no_grad():
-                self.guarded(current.listener.output, name, inputs, output)
-        return OnGradient(self, current, name if gradients else None)
+                self.guarded(lambda: self.listener_of(current).output(name, inputs, output))
 
-    def at_end(self) -> "OnGradient | None":
-        """The model's own call has returned. Its output's gradient shows that the pass counts."""
-        current = self.passes.inside if self.is_active else None
-        return None if current is None else OnGradient(self, current, None)
+    def gradient(self, reached: Pass, name: str, path: Path, gradient: Tensor) -> None:
+        if self._error is None:
+            with torch.no_grad():
+                self.guarded(lambda: self.listener_of(reached).gradient(name, path, gradient))
 
     def guarded(self, action: Callable[..., None], *args: Any) -> None:
-        if self._error is None and self.is_active:
-            try:
-                action(*args)
-            except Exception as error:
-                self._error = error
+        try:
+            action(*args)
+        except Exception as error:
+            self._error = self._error or error
 
-
-@dataclass(frozen=True, slots=True)
-class OnGradient:
-    """Confirms a pass when a gradient reaches it, and with a `name` hands that gradient on."""
-
-    subscription: Subscription[Any]
-    reached: Pass[Any]
-    name: str | None
-
-    def expect(self) -> None:
-        self.reached.reachable = True
-
-    def __call__(self, path: Path, gradient: Tensor) -> None:
-        if self.subscription.is_active:
-            self.subscription.passes.confirm(self.reached)
-        if self.name is not None:
-            with torch.no_grad():
-                self.subscription.guarded(self.reached.listener.gradient, self.name, path, gradient)
+    def _put_together(self, absorb: Callable[[L, L], None]) -> None:
+        for group in self.passes.alike():
+            heard = [one for one in group if self in one.listeners]
+            for later in heard[1:]:
+                absorb(heard[0].listeners[self], later.listeners.pop(self))

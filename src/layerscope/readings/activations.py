@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from layerscope.hooks.names import called_modules, is_leaf
-from layerscope.hooks.output_gradients import in_backward
 from layerscope.hooks.selection import Selection
 from layerscope.hooks.structure import Path, tensors_in
+from layerscope.hooks.subscription import Listener
 from layerscope.readings.outputs import Outputs
 from layerscope.readings.pending import PendingSummaries, settle
 from layerscope.readings.ranks import Tree
@@ -82,9 +82,10 @@ class Activations(Reader):
         self._readings: dict[tuple[View, bool], dict[str, Summary]] = {}
         self._shares: dict[tuple[View, str, int | None], dict[str, float]] = {}
         self._with_gradient: set[int] = set()
-        self._updates = 0
         self._chosen: dict[tuple[Selection, int | None], list[str]] = {}
-        self._subscription = step.hooks.subscribe(self._new_listener)
+        self._subscription = step.hooks.subscribe(
+            lambda: _OutputListener(self), _OutputListener.absorb
+        )
 
     def request(self, view: View, gradients: bool, *, eager: bool = False) -> dict[str, Summary]:
         """With `eager`, compiled modules run eagerly in this step, which may change its bits."""
@@ -118,12 +119,8 @@ class Activations(Reader):
 
     def before_update(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
         self._note_gradients()
-        self._updates += 1
-        if self._updates >= len(self.step.target.optimizers) and not in_backward():
-            self.release()  # later passes, such as those of LBFGS, run on other weights
 
     def conclude(self) -> Tree:
-        self.release()
         listeners = self._subscription.take()
         return {
             "called": dict.fromkeys(name for listener in listeners for name in listener.called),
@@ -145,22 +142,9 @@ class Activations(Reader):
                 if found := [units[n, kind, axis] for n in names if (n, kind, axis) in units]:
                     shares[label] = float(np.concatenate([each.stuck for each in found]).mean())
 
-    def release(self) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
-
     @cached_property
     def _axes(self) -> dict[str, UnitAxis]:
         return unit_axes(self._modules)
-
-    def _new_listener(self) -> "_OutputListener":
-        """Earlier passes are put together first, so that a long window needs no more memory."""
-        earlier = self._subscription.passes.certain()
-        for listener in earlier[1:]:
-            earlier[0].pending.absorb(listener.pending)
-            earlier[0].units.absorb(listener.units)
-            earlier[0].called |= listener.called
-            listener.called = set()
-        return _OutputListener(self)
 
     def _groups(self, view: View) -> dict[str, list[str]]:
         return view.groups(self._chosen[view.selection, view.group_depth])
@@ -179,12 +163,17 @@ class Activations(Reader):
         self._with_gradient.update(id(p) for p in parameters if p.is_leaf and p.grad is not None)
 
 
-class _OutputListener:
+class _OutputListener(Listener):
     def __init__(self, reader: Activations) -> None:
         self.called: set[str] = set()
         self.pending = PendingSummaries()
         self.units = UnitCounts()
         self._reader = reader
+
+    def absorb(self, later: "_OutputListener") -> None:
+        self.called |= later.called
+        self.pending.absorb(later.pending)
+        self.units.absorb(later.units)
 
     def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
         self.called.add(name)

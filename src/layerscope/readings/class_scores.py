@@ -14,6 +14,7 @@ from layerscope.compat.compiler import is_wrapper
 from layerscope.compat.modules import children
 from layerscope.hooks.names import leaves, unwrap, wrapped_by
 from layerscope.hooks.structure import Path, tensors_in
+from layerscope.hooks.subscription import Listener
 from layerscope.readings.nonlinearities import is_sigmoid
 from layerscope.readings.ranks import Sum, Tree
 from layerscope.readings.reader import Reader
@@ -135,7 +136,6 @@ class ClassScores(Reader):
         step.hooks.watch(self._subscription, modules, gradients=True)
 
     def at_end(self, batch: SummaryBatch) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
         self._passes = self._subscription.take()
 
     def conclude(self) -> Tree:
@@ -161,11 +161,10 @@ class ClassScores(Reader):
         self.found = next((e for e in found if e.is_telling or e.explains(self.step.loss)), None)
 
     def release(self) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
         self._passes = []
 
 
-class _ScoreListener:
+class _ScoreListener(Listener):
     def __init__(self, reader: ClassScores) -> None:
         self.scores: dict[tuple[str, Path], list[_Scores]] = defaultdict(list)
         self._reader = reader

@@ -6,15 +6,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from layerscope.compat.autograd import untransformed
 from layerscope.compat.distributed import is_dtensor
 from layerscope.hooks.functions import FunctionHooks
 from layerscope.hooks.names import named_modules
-from layerscope.hooks.output_gradients import in_backward
 from layerscope.hooks.selection import Selection
-from layerscope.hooks.structure import Path
+from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch
@@ -35,7 +33,7 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     return {name or own_name: module for name, module in modules.items()}
 
 
-class FunctionListener:
+class FunctionListener(Listener):
     """Hears one pass. A subclass starts work on the device, and leaves the rest to `later`."""
 
     def __init__(self, reader: "FunctionReader[Any, Any]") -> None:
@@ -49,9 +47,6 @@ class FunctionListener:
 
     def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
         self.reader.hooks.restore()
-
-    def gradient(self, name: str, path: Path, gradient: Tensor) -> None:
-        """Not asked for."""
 
 
 L = TypeVar("L", bound=FunctionListener)
@@ -81,10 +76,10 @@ class FunctionReader(Reader, Generic[L, T]):
         self._opened: set[str] = set()
         self.passes: list[L] = []
         self._started: deque[tuple[Callable[..., None], list[OnDevice]]] = deque()
-        self._updates = 0
         self._subscription = step.hooks.subscribe(partial(self.listener, self))
         root = step.target.model if step.target.root is None else step.target.root
         self.hooks = FunctionHooks(self._subscription, root, self.functions)
+        step.hooks.on_stop(self.hooks.remove)
 
     @classmethod
     def find(cls, model: nn.Module, selection: Selection) -> list[str]:
@@ -106,7 +101,8 @@ class FunctionReader(Reader, Generic[L, T]):
         self.places.update(new)
         places = {place: self.modules[place] for place in new.values()}
         self.step.hooks.watch(self._subscription, {n: self.modules[n] for n in new} | places)
-        self.hooks.watch(places)
+        if self.step.hooks.is_listening:
+            self.hooks.watch(places)
 
     def missing(self, names: Sequence[str]) -> dict[str, str]:
         """Why each of these has no whole reading. A mere wrapper of another one is left out."""
@@ -136,13 +132,7 @@ class FunctionReader(Reader, Generic[L, T]):
     def readings(self, tallies: Tree) -> dict[str, T]:
         raise NotImplementedError
 
-    def before_update(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
-        self._updates += 1
-        if self._updates >= len(self.step.target.optimizers) and not in_backward():
-            self._stop()  # later passes, such as those of LBFGS, run on other weights
-
     def at_end(self, batch: SummaryBatch) -> None:
-        self._stop()
         self.passes = self._subscription.take()
 
     def conclude(self) -> Tree:
@@ -159,13 +149,8 @@ class FunctionReader(Reader, Generic[L, T]):
         self._opened.update(whole["opened"])
 
     def release(self) -> None:
-        self._stop()
         self._started.clear()
         self.passes = []
-
-    def _stop(self) -> None:
-        self.hooks.remove()
-        self.step.hooks.unsubscribe(self._subscription)
 
     def _take(self, *, wait: bool) -> None:
         while self._started and (wait or all(each.has_arrived for each in self._started[0][1])):

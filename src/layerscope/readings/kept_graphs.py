@@ -4,9 +4,9 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
-from layerscope.hooks.structure import Path, tensors_in
+from layerscope.hooks.structure import tensors_in
+from layerscope.hooks.subscription import Listener
 from layerscope.readings.class_scores import outer_modules
 from layerscope.readings.ranks import Largest, Tree
 from layerscope.readings.reader import Reader
@@ -22,7 +22,7 @@ class GraphMark:
     """Lives in the `metadata` of a step's graph nodes, and so for as long as any of those does."""
 
 
-class KeptGraphs(Reader):
+class KeptGraphs(Reader, Listener):
     """Marks the graphs of all passes of the step, also of those that no backward pass reaches.
 
     Attributes:
@@ -51,11 +51,7 @@ class KeptGraphs(Reader):
             node.metadata[self._mark] = None
         (self._with if nodes else self._without).add(name)
 
-    def gradient(self, name: str, path: Path, gradient: Tensor) -> None:
-        """Not asked for."""
-
     def at_end(self, batch: SummaryBatch) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
         self._subscription.take()
 
     def conclude(self) -> Tree:
@@ -68,7 +64,6 @@ class KeptGraphs(Reader):
         self.kept, self.infers = int(whole["kept"].value), bool(whole["infers"].value)
 
     def release(self) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
         self._mark = GraphMark()  # only the graphs may keep the old one alive
 
     def _entered(self, args: Any, kwargs: Any) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from layerscope.hooks.names import leaves
-from layerscope.hooks.structure import Path
+from layerscope.hooks.subscription import Listener
 from layerscope.readings.nonlinearities import RELU, Nonlinearity, Successors
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
@@ -55,7 +55,6 @@ class LayerUnits(Reader):
         step.hooks.watch(self._subscription, modules)
 
     def at_end(self, batch: SummaryBatch) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
         self._passes = self._subscription.take()
 
     def conclude(self) -> Tree:
@@ -69,11 +68,10 @@ class LayerUnits(Reader):
         self.links.update(whole["links"])
 
     def release(self) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
         self._passes = []
 
 
-class _LinkListener:
+class _LinkListener(Listener):
     def __init__(
         self,
         modules: Mapping[str, nn.Module],
@@ -101,6 +99,3 @@ class _LinkListener:
             self._latest = name, weakref.ref(output)
             if name in self._known:
                 self.units.add(name, output, self._axes[name], self._known[name].function.bounds)
-
-    def gradient(self, name: str, path: Path, gradient: Tensor) -> None:
-        """Not asked for."""

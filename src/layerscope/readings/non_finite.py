@@ -100,7 +100,6 @@ class NonFiniteValues(Reader):
         self._note_input("batch", batch)
 
     def at_end(self, batch: SummaryBatch) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
         self._passes = self._subscription.take()
 
     def conclude(self) -> Tree:
@@ -138,7 +137,6 @@ class NonFiniteValues(Reader):
                 self.half_gradients[name] = HalfGradient(half["peak"].value, 1 - half["kept"].value)
 
     def release(self) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
         self._passes, self._batch, self.inputs = [], [], {}
 
     def _entered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from layerscope.hooks.names import leaves
-from layerscope.hooks.structure import Path, tensors_in
+from layerscope.hooks.structure import tensors_in
+from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.row_samples import has_rows, sample_rows
@@ -64,7 +65,6 @@ class RawInputs(Reader):
         step.hooks.watch(self._subscription, self.layers)
 
     def at_end(self, batch: SummaryBatch) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
         passes = self._subscription.take()
         self.samples = passes[0].samples if passes else {}
 
@@ -88,11 +88,10 @@ class RawInputs(Reader):
         self.found.update(whole)
 
     def release(self) -> None:
-        self.step.hooks.unsubscribe(self._subscription)
         self.samples = {}
 
 
-class _InputListener:
+class _InputListener(Listener):
     def __init__(self, layers: dict[str, nn.Module]) -> None:
         self.samples: dict[str, OnDevice] = {}
         self._layers = layers
@@ -107,6 +106,3 @@ class _InputListener:
             axis = -1 - len(layer.kernel_size) if isinstance(layer, CONVOLUTIONS) else -1
             self.samples[name] = sample_rows(given, axis, _VALUES)
             self._is_done = len(self.samples) == _MOST_LAYERS
-
-    def gradient(self, name: str, path: Path, gradient: Tensor) -> None:
-        """Not asked for."""

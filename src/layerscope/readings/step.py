@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from layerscope.hooks.model_hooks import ModelHooks
 from layerscope.hooks.names import named_parameters
 from layerscope.hooks.optimizers import loss_scale, overflow
+from layerscope.hooks.output_gradients import in_backward
 from layerscope.hooks.quantized import quantized_weights
 from layerscope.hooks.shards import Shard, Sharding, obstacle
 from layerscope.readings.activations import Activations
@@ -176,6 +177,9 @@ class Step:
         if optimizer in self._updated:
             return
         self._updated.add(optimizer)
+        self.hooks.keep_passes()
+        if self._updated.issuperset(self.target.optimizers) and not in_backward():
+            self.hooks.stop_listening()  # later passes, as those of LBFGS, run on other weights
         self._note_scale()
         self._overflows.append(overflow(optimizer))
         self._moment("before_update", optimizer, weights=True)
@@ -183,6 +187,7 @@ class Step:
     def end(self, losses: Sequence[Number]) -> None:
         """Fill the readings. `losses` are those of the window's batches."""
         target, self._has_ended = self.target, True
+        self.hooks.stop_listening()
         self.skipped = bool(target.optimizers) and not self._updated
         next_scale = loss_scale(target.scaler) if self.is_scaled else None
         self._moment("at_end", weights=True)
@@ -216,6 +221,7 @@ class Step:
         return bool(self._peers.merge({"flag": Largest(flag)})["flag"].value)
 
     def release(self) -> None:
+        self.hooks.stop_listening()
         readers, self._readers, self._parameters = self._readers, {}, None
         for reader in readers.values():
             reader.release()

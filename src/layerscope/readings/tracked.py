@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from layerscope.compat.modules import running_module
 from layerscope.hooks.shards import local
 from layerscope.hooks.structure import Path
-from layerscope.hooks.subscription import Subscription
+from layerscope.hooks.subscription import Listener, Subscription
 from layerscope.readings.outputs import Outputs
 from layerscope.readings.pending import PendingSummaries, settle
 from layerscope.readings.ranks import Tree
@@ -109,7 +109,7 @@ class Tracked(Reader):
     def _subscription(self) -> Subscription["_TrackedListener"]:
         """Made at the first use of `track`, which most runs never come to."""
         self._is_subscribed = True
-        return self.step.hooks.subscribe(self._new_listener)
+        return self.step.hooks.subscribe(lambda: _TrackedListener(self), _TrackedListener.absorb)
 
     def listen(self, tracking: Tracking) -> None:
         self._tracking, tracking.reader = tracking, self
@@ -135,7 +135,10 @@ class Tracked(Reader):
                 )
 
     def add_tensor(self, tensor: Tensor, mark: Mark) -> None:
-        if self._tracking is not None and not self._is_foreign(running_module()):
+        caller = running_module()
+        if caller is not None and not self.step.hooks.is_listening:
+            return  # no training pass, since those are over; the loop's own code may still track
+        if self._tracking is not None and not self._is_foreign(caller):
             self._tracking.sees_tensors = True
             self._want(mark)
             self.step.hooks.see(self._subscription, mark.name, tensor, mark.backward)
@@ -172,8 +175,6 @@ class Tracked(Reader):
         self.gradients.update(self.outputs.summaries(groups, _VIEW, True, self.step.loss_scale))
 
     def release(self) -> None:
-        if self._is_subscribed:
-            self.step.hooks.unsubscribe(self._subscription)
         Tracking.open.discard(self)
         if self._tracking is not None:
             self._tracking.reader, self._tracking = None, None
@@ -187,16 +188,6 @@ class Tracked(Reader):
         if caller is None or id(caller) in self._mine or caller is self.step.target.root:
             return False
         return type(caller) in self._mine.values() or id(caller) in Tracking.watched()
-
-    def _new_listener(self) -> "_TrackedListener":
-        """Earlier passes are put together first, so that a long window needs no more memory."""
-        earlier = self._subscription.passes.certain()
-        for listener in earlier[1:]:
-            earlier[0].pending.absorb(listener.pending)
-        latest = {name: listener for listener in earlier for name in listener.kept}
-        for listener in earlier:
-            listener.kept = {n: kept for n, kept in listener.kept.items() if latest[n] is listener}
-        return _TrackedListener(self)
 
     def _want(self, mark: Mark) -> None:
         self.marks[mark.name] = mark
@@ -215,12 +206,17 @@ class Tracked(Reader):
                 yield name, Kept(kept.value, gradient)
 
 
-class _TrackedListener:
+class _TrackedListener(Listener):
     def __init__(self, reader: Tracked) -> None:
         self.called: set[str] = set()
         self.pending = PendingSummaries()
         self.kept: dict[str, Kept] = {}
         self._reader = reader
+
+    def absorb(self, later: "_TrackedListener") -> None:
+        self.called |= later.called
+        self.pending.absorb(later.pending)
+        self.kept |= later.kept
 
     def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
         if (mark := self._reader.marks.get(name)) is not None:

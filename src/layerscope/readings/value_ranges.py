@@ -16,6 +16,7 @@ from layerscope.hooks.handles import Hooks
 from layerscope.hooks.output_gradients import on_gradient
 from layerscope.hooks.shards import local
 from layerscope.hooks.structure import Path, tensors_in
+from layerscope.hooks.subscription import Listener
 from layerscope.stats import OnDevice, collect, in_memory_order, start_summaries
 from layerscope.summary import Summary
 
@@ -53,7 +54,7 @@ class _Seen:
     makers: list[str]
 
 
-class ValueRanges:
+class ValueRanges(Listener):
     """Listens to one pass. A tensor that passes from module to module is reduced only once.
 
     Attributes:
