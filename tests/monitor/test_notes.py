@@ -7,8 +7,8 @@ import pytest
 
 import layerscope
 from layerscope import LayerscopeWarning, probes, sinks
+from layerscope.diagnostics.readers.layer_units import LayerUnits
 from layerscope.readings.gradients import Gradients
-from layerscope.readings.layer_units import LayerUnits
 from layerscope.readings.memory import Memory
 from layerscope.report import contents
 from layerscope.runs.snapshot import Snapshot

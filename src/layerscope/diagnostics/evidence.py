@@ -5,17 +5,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from layerscope.diagnostics.readers.class_scores import CrossEntropy
+from layerscope.diagnostics.readers.layer_units import Link
+from layerscope.diagnostics.readers.non_finite import HalfGradient, NonFinitePath
+from layerscope.diagnostics.readers.raw_inputs import RawInput
+from layerscope.diagnostics.readers.unregistered import Unregistered
 from layerscope.hooks.selection import Selection
 from layerscope.readings.attention import Attention
-from layerscope.readings.class_scores import CrossEntropy
-from layerscope.readings.layer_units import Link
-from layerscope.readings.non_finite import HalfGradient, NonFinitePath
-from layerscope.readings.raw_inputs import RawInput
 from layerscope.readings.replicas import Replica
 from layerscope.readings.roles import Role
 from layerscope.readings.routers import Load
 from layerscope.readings.units import UnitStates
-from layerscope.readings.unregistered import Unregistered
 from layerscope.readings.updates import Update
 from layerscope.summary import Summary
 

@@ -10,25 +10,25 @@ from typing import Any
 from torch import nn
 
 from layerscope.diagnostics.evidence import Evidence
+from layerscope.diagnostics.readers.class_scores import ClassScores, CrossEntropy
+from layerscope.diagnostics.readers.equal_units import EqualUnits
+from layerscope.diagnostics.readers.footprint import LeakableMemory
+from layerscope.diagnostics.readers.kept_graphs import GraphMark, KeptGraphs
+from layerscope.diagnostics.readers.layer_units import LayerUnits, Link
+from layerscope.diagnostics.readers.raw_inputs import RawInputs
+from layerscope.diagnostics.readers.unregistered import LooseParameters
 from layerscope.hooks.names import named_modules
 from layerscope.hooks.replication import Replication
 from layerscope.hooks.selection import Selection
 from layerscope.readings.attention import AttentionLayers
-from layerscope.readings.class_scores import ClassScores, CrossEntropy
-from layerscope.readings.equal_units import EqualUnits
-from layerscope.readings.footprint import LeakableMemory
 from layerscope.readings.functions import FunctionReader
-from layerscope.readings.kept_graphs import GraphMark, KeptGraphs
-from layerscope.readings.layer_units import LayerUnits, Link
 from layerscope.readings.modes import Modes
-from layerscope.readings.raw_inputs import RawInputs
 from layerscope.readings.replicas import Replicas
 from layerscope.readings.roles import Roles
 from layerscope.readings.routers import Routers
 from layerscope.readings.stale_gradients import StaleGradients
 from layerscope.readings.step import Step
 from layerscope.readings.target import Target
-from layerscope.readings.unregistered import LooseParameters
 from layerscope.readings.updates import Updates
 from layerscope.readings.view import View
 from layerscope.stats.norms import true_norm

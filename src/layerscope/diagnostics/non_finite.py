@@ -12,9 +12,9 @@ import numpy as np
 
 from layerscope.diagnostics.evidence import Evidence, enclosing
 from layerscope.diagnostics.leaders import Rates, lead_of
+from layerscope.diagnostics.readers.non_finite import NonFiniteOutput, NonFinitePath
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion
 from layerscope.diagnostics.thresholds import Thresholds
-from layerscope.readings.non_finite import NonFiniteOutput, NonFinitePath
 from layerscope.readings.step_values import StepValues
 
 _SKIPS = 30  # a GradScaler halves its scale at each, so it needs far fewer to find one

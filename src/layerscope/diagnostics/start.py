@@ -3,9 +3,9 @@
 import math
 
 from layerscope.diagnostics.evidence import Evidence, owner_of
+from layerscope.diagnostics.readers.raw_inputs import FAR_ABOVE_ONE, RawInput
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion
 from layerscope.diagnostics.thresholds import Thresholds
-from layerscope.readings.raw_inputs import FAR_ABOVE_ONE, RawInput
 
 _FAR_BELOW_ONE = 0.005  # the largest magnitude; an image that is divided by 255 twice has 0.0039
 _FEWEST_STEPS = 99  # at chance level, which show that a large input does harm

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from layerscope.diagnostics.evidence import Evidence, enclosing, owner_of
+from layerscope.diagnostics.readers.unregistered import Unregistered
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
 from layerscope.diagnostics.thresholds import Thresholds
-from layerscope.readings.unregistered import Unregistered
 
 
 class _Idle(Rule):

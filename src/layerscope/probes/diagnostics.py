@@ -15,12 +15,12 @@ from layerscope.diagnostics.coverage import describe_checks
 from layerscope.diagnostics.evidence import Evidence
 from layerscope.diagnostics.gathering import NEED_LOSS, NO_LOSS, Gatherer
 from layerscope.diagnostics.history import norms_table
+from layerscope.diagnostics.readers.non_finite import NonFiniteValues
 from layerscope.diagnostics.thresholds import Thresholds
 from layerscope.errors import FindingError
 from layerscope.hooks.names import named_modules, named_parameters
 from layerscope.hooks.selection import Selection
 from layerscope.probes.base import StepProbe, opaque
-from layerscope.readings.non_finite import NonFiniteValues
 from layerscope.readings.norms import Norms
 from layerscope.readings.step import Step
 from layerscope.readings.step_values import StepValues

@@ -14,12 +14,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from layerscope.readings.functions import dense
-from layerscope.readings.row_samples import evenly
 
 MOST_LOGITS = 2**20
 """Of one call, unless one query row of each head has more."""
 _FEWEST_ROWS = 64  # of a sequence, before a further sequence is taken
 _MOST_OUTLIERS = 4  # of each sequence and head: so many queries, and so many keys
+
+
+def evenly(size: int, most: int) -> slice:
+    step = -(-size // max(most, 1))
+    return slice((size - 1) % step // 2, size, step)
 
 
 class Sample(NamedTuple):

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from layerscope.diagnostics.readers.class_scores import outer_modules
 from layerscope.hooks.structure import tensors_in
 from layerscope.hooks.subscription import Listener
-from layerscope.readings.class_scores import outer_modules
 from layerscope.readings.ranks import Largest, Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch

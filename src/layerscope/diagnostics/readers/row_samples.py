@@ -6,15 +6,11 @@ from torch import Tensor
 from layerscope.compat.autograd import inner_tensors
 from layerscope.compat.checkpoints import outside_selective_checkpoint
 from layerscope.compat.distributed import is_dtensor
-from layerscope.readings.value_ranges import measurable
+from layerscope.diagnostics.readers.value_ranges import measurable
+from layerscope.readings.logits import evenly
 from layerscope.stats import OnDevice
 
 _FEWEST_ROWS, _MOST_ROWS = 4, 256
-
-
-def evenly(size: int, most: int) -> slice:
-    step = -(-size // max(most, 1))
-    return slice((size - 1) % step // 2, size, step)
 
 
 def has_rows(value: object) -> bool:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from layerscope.diagnostics.readers.raw_inputs import CONVOLUTIONS
+from layerscope.diagnostics.readers.row_samples import has_rows
 from layerscope.hooks.names import join, named_modules
 from layerscope.readings.ranks import Largest, Tree
-from layerscope.readings.raw_inputs import CONVOLUTIONS
 from layerscope.readings.reader import Reader
-from layerscope.readings.row_samples import has_rows
 from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.stats import OnDevice
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from layerscope.diagnostics.readers.nonlinearities import RELU, Nonlinearity, Successors
+from layerscope.diagnostics.readers.value_ranges import measurable
 from layerscope.hooks.names import leaves
 from layerscope.hooks.subscription import Listener
-from layerscope.readings.nonlinearities import RELU, Nonlinearity, Successors
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.readings.units import UnitAxis, UnitCounts, UnitStates, unit_axes, unit_states
-from layerscope.readings.value_ranges import measurable
 
 if TYPE_CHECKING:
     from layerscope.readings.step import Step

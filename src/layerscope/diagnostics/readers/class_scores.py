@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from layerscope.compat.compiler import is_wrapper
 from layerscope.compat.modules import children
+from layerscope.diagnostics.readers.nonlinearities import is_sigmoid
+from layerscope.diagnostics.readers.row_samples import has_rows, sample_rows
 from layerscope.hooks.names import leaves, unwrap, wrapped_by
 from layerscope.hooks.structure import Path, tensors_in
 from layerscope.hooks.subscription import Listener
-from layerscope.readings.nonlinearities import is_sigmoid
+from layerscope.readings.logits import evenly
 from layerscope.readings.ranks import Sum, Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.row_samples import evenly, has_rows, sample_rows
 from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.stats import OnDevice
 from layerscope.stats.cross_entropy import (

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from layerscope.compat.modules import own_parameters
+from layerscope.diagnostics.readers.value_ranges import Range, ValueRanges, measurable, range_of
 from layerscope.hooks.names import join, named_modules
 from layerscope.hooks.structure import dotted, tensors_in
 from layerscope.readings.ranks import Largest, Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch
-from layerscope.readings.value_ranges import Range, ValueRanges, measurable, range_of
 
 if TYPE_CHECKING:
     from layerscope.readings.step import Step

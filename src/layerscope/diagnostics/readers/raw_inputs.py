@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import nn
 
+from layerscope.diagnostics.readers.row_samples import has_rows, sample_rows
 from layerscope.hooks.names import leaves
 from layerscope.hooks.structure import tensors_in
 from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.row_samples import has_rows, sample_rows
 from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.stats import OnDevice
 

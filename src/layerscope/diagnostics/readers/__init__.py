@@ -1,0 +1,1 @@
+"""The readings that only the rules need. `gathering.py` asks a sampled step for them."""
