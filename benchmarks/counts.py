@@ -50,8 +50,8 @@ def weights_and_gradients(path: str, make: Callable[[], models.Example]) -> Coun
 
 
 def defaults(path: str, make: Callable[[], models.Example]) -> Count:
-    """The graph and the receptive field need values, and do nothing in a later sampled step."""
-    return sampled_step(path, make, probes.defaults(exclude=["erf", "graph"]))
+    """The graph needs values, and does nothing in a later sampled step."""
+    return sampled_step(path, make, probes.defaults(exclude="graph"))
 
 
 def sampled_step(

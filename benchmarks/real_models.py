@@ -62,9 +62,6 @@ def measure(make: Callable, options: argparse.Namespace, folder: str) -> None:
         times = interleaved(
             {"plain": step, "sampled": sampled}, options.rounds, options.device, clock
         )
-        started = clock()
-        monitor.epoch()
-        epoch = clock() - started
 
     plain, recorded = times["plain"], recorder_seconds(model, batch, options, clock)
     share = 100 * (times["sampled"] - plain) / plain
@@ -73,8 +70,7 @@ def measure(make: Callable, options: argparse.Namespace, folder: str) -> None:
     report("  StepRecorder's part in it", 100 * recorded / (plain - recorded), "%", at_most=1)
     report("  added at every_n_steps=1", share, "%")
     report("  added at every_n_steps=50", share / 50, "%")
-    report("  added once, by the first step (graph, ERF, warm-up)", first / plain - 1, "steps")
-    report("  added by each epoch's end (ERF)", epoch / plain, "steps")
+    report("  added once, by the first step (graph, warm-up)", first / plain - 1, "steps")
 
 
 def recorder_seconds(

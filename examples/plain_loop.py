@@ -19,9 +19,8 @@ def main() -> None:
     model = DigitNet()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
 
-    with layerscope.watch(
-        model, optimizer, probes.defaults(every_n_steps=10), [sinks.TensorBoard("runs/plain")]
-    ) as monitor:
+    chosen = probes.defaults(every_n_steps=10, erf=True)
+    with layerscope.watch(model, optimizer, chosen, [sinks.TensorBoard("runs/plain")]) as monitor:
         for epoch in range(epochs):
             model.train()
             for images, labels in train:

@@ -30,7 +30,7 @@ def main() -> None:
 
     with (
         TensorboardLogger("runs/ignite") as logger,
-        attach(trainer, model, optimizer, defaults(every_n_steps=10), logger=logger),
+        attach(trainer, model, optimizer, defaults(every_n_steps=10, erf=True), logger=logger),
     ):
         trainer.run(train, max_epochs=epochs)
     print("Open the result with: tensorboard --logdir runs/ignite")

@@ -44,7 +44,7 @@ def main() -> None:
     pl.seed_everything(0)
     logger = TensorBoardLogger("runs", name="lightning", default_hp_metric=False)
     trainer = pl.Trainer(
-        callbacks=[*defaults(every_n_steps=10), Samples(), RunInfo(), Report()],
+        callbacks=[*defaults(every_n_steps=10, erf=True), Samples(), RunInfo(), Report()],
         logger=logger,
         max_epochs=epochs,
         log_every_n_steps=10,

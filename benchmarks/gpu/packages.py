@@ -6,7 +6,7 @@ from typing import Any
 
 from layerscope import probes
 
-_NEEDS = {"erf": "matplotlib", "memory": "psutil", "diagnostics": "psutil"}
+_NEEDS = {"memory": "psutil", "diagnostics": "psutil"}
 
 
 def left_out() -> list[str]:

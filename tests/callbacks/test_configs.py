@@ -82,6 +82,11 @@ def test_the_default_bundle_is_defaults(project):
     assert [(type(p), options_of(p)) for p in made] == [(type(p), options_of(p)) for p in expected]
 
 
+def test_the_receptive_field_is_one_word_away(project):
+    usual, more = (project(f"+layerscope={x}", name="bare") for x in ("default", "[default,erf]"))
+    assert set(more.callbacks) - set(usual.callbacks) == {"erf"}
+
+
 def test_toggles_add_to_the_users_callbacks_and_can_be_tuned(project):
     config = project(
         FIVE,

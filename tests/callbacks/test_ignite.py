@@ -56,7 +56,7 @@ def test_ignites_own_trainer_with_accumulation():
 def test_a_resumed_run_has_the_steps_of_an_uninterrupted_one(accumulate):
     def run(epochs, state=None):
         engine, model, optimizer, sink = supervised(cnn, accumulate)
-        attach(engine, model, optimizer, defaults(3), sink)
+        attach(engine, model, optimizer, defaults(3, erf={"every_n_epochs": 1}), sink)
         if state:
             engine.load_state_dict({**state, "max_epochs": epochs})
         engine.run(batches_of((1, 8, 8)), max_epochs=None if state else epochs)

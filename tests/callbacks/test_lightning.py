@@ -92,7 +92,7 @@ def test_pytorch_lightning_takes_the_same_callbacks():
         pass
 
     logger = pytorch_lightning.loggers.TensorBoardLogger("logs")
-    trainer, _ = trainer_with(defaults(), pytorch_lightning, logger=logger)
+    trainer, _ = trainer_with(defaults(erf=True), pytorch_lightning, logger=logger)
     trainer.fit(Other(), loader())
     assert {TOTAL, "erf/trained"} <= read_events(logger.log_dir).tags()
 
@@ -101,7 +101,7 @@ def test_pytorch_lightning_takes_the_same_callbacks():
 def test_a_resumed_run_has_the_steps_of_an_uninterrupted_one(every):
     def fit(callbacks, epochs, path=None):
         trainer, sink = trainer_with(
-            [*defaults(4), *callbacks],
+            [*defaults(4, erf={"every_n_epochs": 1}), *callbacks],
             max_epochs=epochs,
             accumulate_grad_batches=2,
             enable_checkpointing=True,
@@ -131,7 +131,7 @@ def test_checkpoints_hold_nothing_of_ours():
 
 
 def test_a_second_fit_goes_on_and_a_new_trainer_starts_afresh():
-    callbacks, model = defaults(4), Classifier()
+    callbacks, model = defaults(4, erf=True), Classifier()
     trainer, sink = trainer_with(callbacks)
     trainer.fit(model, loader())
     trainer.fit_loop.max_epochs = 2
@@ -169,7 +169,7 @@ def test_validation_leaves_no_records():
         torch.manual_seed(0)
         model = Classifier()
         model.net[3].p = 0.0
-        trainer, sink = trainer_with(defaults(1), accumulate_grad_batches=2, **options)
+        trainer, sink = trainer_with(defaults(1, erf=True), accumulate_grad_batches=2, **options)
         trainer.fit(model, loader(), loader())
         count = len(sink.frames)
         trainer.validate(model, loader(), verbose=False)

@@ -32,7 +32,7 @@ def test_fabric_through_watch(precision):
     fabric = lightning.Fabric(accelerator="cpu", precision=precision)
     model, optimizer = fabric.setup(model, optimizer)
 
-    with layerscope.watch(model, optimizer, probes.defaults(2), [sink]) as monitor:
+    with layerscope.watch(model, optimizer, probes.defaults(2, erf=True), [sink]) as monitor:
         for batch in data:
             fabric.backward(Recipe().loss(model, batch))
             optimizer.step()

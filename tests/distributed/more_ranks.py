@@ -38,7 +38,7 @@ def train(wrap, *, counts=(4,), around=nullcontext, before_step=None, watchers=N
     """One epoch for each of `counts`, which is this rank's number of batches in it."""
     model = wrap(network())
     optimizer, sink, error = sgd(model), MemorySink(), None
-    chosen = [*probes.defaults(1), *more]
+    chosen = [*probes.defaults(1, erf=True), *more]
     is_watching = watchers is None or RANK in watchers
     with (
         layerscope.watch(model, optimizer, chosen, [sink]) if is_watching else nullcontext() as run

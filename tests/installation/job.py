@@ -23,11 +23,11 @@ loader = DataLoader(TensorDataset(torch.randn(64, 1, 8, 8), torch.randint(10, (6
 def callbacks(front):
     """Through the Hydra group, where Hydra is installed."""
     if not find_spec("hydra"):
-        return [*front.defaults(), front.Report(path="run")]
+        return [*front.defaults(erf=True), front.Report(path="run")]
     import hydra
 
     with hydra.initialize(config_path=None, version_base="1.3"):
-        toggles = ["+layerscope=[default,report]", "callbacks.report.path=run"]
+        toggles = ["+layerscope=[default,erf,report]", "callbacks.report.path=run"]
         config = hydra.compose(overrides=toggles)
     return [hydra.utils.instantiate(entry) for entry in config.callbacks.values()]
 

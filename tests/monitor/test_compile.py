@@ -126,7 +126,7 @@ def truths():
 @pytest.mark.parametrize("front", FRONTS)
 def test_defaults_change_nothing_and_say_what_is_missing(front, form, truths):
     plain, plain_backend, _ = run(front, form, None)
-    watched, backend, breaks = run(front, form, lambda p: p.defaults(every_n_steps=2))
+    watched, backend, breaks = run(front, form, lambda p: p.defaults(2, erf=True))
 
     assert_same_bits(plain, watched)
     assert breaks == 0
@@ -208,7 +208,7 @@ def test_asking_for_activations_of_hidden_compiled_code_warns_once(form):
 
 @pytest.mark.parametrize("front", ["watch", "lightning"])
 def test_defaults_without_module_hooks_cost_a_compiled_step_function_nothing(front):
-    hooking = ["activations", "diagnostics", "erf", "graph"]
+    hooking = ["activations", "diagnostics", "graph"]
     _, backend, breaks = run(front, "step function", lambda p: p.defaults(1, hooking))
     assert (backend.graphs, backend.runs, breaks) == (1, 12, 0)
 
@@ -298,7 +298,9 @@ def test_a_compiled_lightning_module(asked):
         return model.state_dict(), backend, sink
 
     plain, _, _ = fit([])
-    chosen = [callbacks.ActivationStats(every_n_steps=6)] if asked else callbacks.defaults(6)
+    chosen = (
+        [callbacks.ActivationStats(every_n_steps=6)] if asked else callbacks.defaults(6, erf=True)
+    )
     state, backend, sink = fit(chosen)
 
     torch.testing.assert_close(state, plain, rtol=0, atol=0)
@@ -394,7 +396,8 @@ import layerscope
 from torch import nn
 model = nn.Sequential(nn.Conv2d(1, 2, 3), layerscope.track("relu", nn.ReLU()))
 for exclude in "graph", ():
-    chosen, sink = layerscope.probes.defaults(exclude=exclude), layerscope.sinks.RunFolder("run")
+    chosen = layerscope.probes.defaults(exclude=exclude, erf=True)
+    sink = layerscope.sinks.RunFolder("run")
     with layerscope.watch(model, probes=chosen, sinks=sink) as monitor:
         layerscope.track("output", model(torch.randn(2, 1, 9, 9))).sum().backward()
         monitor.step()

@@ -252,7 +252,7 @@ for _ in range(100):
     (line,) = done.stderr.splitlines()
     assert folder.name in line
     assert read_events(folder).steps(TOTAL) == [0, 49, 99]
-    assert "erf/trained" in layerscope.load_run(folder / "layerscope").tags()
+    assert "graph" in layerscope.load_run(folder / "layerscope").tags()
     page = (folder / "layerscope/report.html").read_text("utf-8")
     assert "The checks were not complete" in page  # this model returns no loss
     assert "the loss is not known" in page

@@ -27,7 +27,7 @@ def fail(*_):
 
 
 def test_a_probe_that_stands_down_leaves_the_verdict_alone():
-    notes = [(probe, "stood_down") for probe in ("attention", "routers", "erf")]
+    notes = [(probe, "stood_down") for probe in ("attention", "routers")]
     assert run_with(lambda p: p.defaults()) == (notes, "good")
 
 
@@ -44,7 +44,7 @@ def test_a_probe_that_stands_down_leaves_the_verdict_alone():
 def test_no_fault_is_not_said_after_a_check_has_failed(monkeypatch, owner, method, failed, state):
     monkeypatch.setattr(owner, method, fail)
     with pytest.warns(LayerscopeWarning, match="on purpose"):
-        said, verdict = run_with(lambda p: p.defaults(exclude="erf"))
+        said, verdict = run_with(lambda p: p.defaults())
     assert ([probe for probe, status in said if status == "failed"], verdict) == (failed, state)
 
 

@@ -205,7 +205,7 @@ def assert_has_the_training(stored, prefix=""):
 
 def test_from_watch():
     with mlflow.start_run() as run:
-        train("watch", cnn_recipe(), lambda p: p.defaults(3), MLflow())
+        train("watch", cnn_recipe(), lambda p: p.defaults(3, erf=True), MLflow())
         assert Run(run.info.run_id).status == "RUNNING"
     assert_has_the_training(Run(run.info.run_id))
 
@@ -213,7 +213,7 @@ def test_from_watch():
 def test_from_ignite():
     other = Path("other").absolute().as_uri()
     with MLflowLogger(other) as logger:
-        train("ignite", cnn_recipe(), lambda p: p.defaults(3), logger)
+        train("ignite", cnn_recipe(), lambda p: p.defaults(3, erf=True), logger)
         assert Run(logger.active_run.info.run_id).status == "RUNNING"
     assert_has_the_training(Run(logger.active_run.info.run_id, other))
 
@@ -228,7 +228,7 @@ def test_from_lightning(uri):
     logger = MLFlowLogger(tracking_uri=other, prefix="fit")
     run_id = logger.run_id
     mlflow.set_tracking_uri(uri)
-    train("lightning", cnn_recipe(), lambda p: p.defaults(3), logger)
+    train("lightning", cnn_recipe(), lambda p: p.defaults(3, erf=True), logger)
     assert mlflow.active_run() is None
     assert_has_the_training(Run(run_id, other), prefix="fit-")
 

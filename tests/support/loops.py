@@ -35,7 +35,7 @@ QUIET = {
 def every_probe(namespace, every_n_steps):
     """Gradients and weights first."""
     return [
-        *namespace.defaults(every_n_steps),
+        *namespace.defaults(every_n_steps, erf=True),
         namespace.Samples(is_default=True),
         namespace.RunInfo(),
     ]

@@ -44,16 +44,15 @@ def test_a_validation_call_serves_where_no_other_came():
     assert hook_count(model) == 0
 
 
-def test_a_step_that_goes_round_forward_is_tried_on_it_only_where_allowed():
+@pytest.mark.parametrize(("can_run", "has_gap"), [(True, True), (False, True), (True, False)])
+def test_forward_is_tried_only_where_a_replay_has_gaps_and_that_is_allowed(can_run, has_gap):
     model, inputs = Whole(), torch.randn(2, 3)
-    forwards = []
-    for can_run in (True, False):
-        capture = FirstBatch(model)
-        expected = model.head(model.body(inputs))
-        example = capture.take(can_run=can_run)
-        assert torch.equal(example.forward(*example.args), expected)
-        forwards.append(example.forward is model)
-    assert forwards == [True, False]
+    capture = FirstBatch(model)
+    hidden = model.body(inputs)
+    expected = model.head(hidden * 1 if has_gap else hidden)
+    example = capture.take(can_run=can_run)
+    assert torch.equal(example.forward(*example.args), expected)
+    assert (example.forward is model) == (can_run and has_gap)
 
 
 def test_a_model_without_forward_is_replayed_with_or_without_its_loss():
@@ -66,22 +65,13 @@ def test_a_model_without_forward_is_replayed_with_or_without_its_loss():
     assert not example.has_gaps
 
 
-@pytest.mark.parametrize("pack", [lambda x: x, lambda x: (x, 0), lambda x: {"x": x, "label": 0}])
-def test_with_no_call_seen_the_input_is_found_in_the_batch(pack):
-    model, inputs = Whole(), torch.randn(2, 3)
-    capture = FirstBatch(model)
-    capture.see_batch(pack(inputs))
-    capture.see_batch(pack(inputs + 1))
-    example = capture.take(can_run=True)
-    assert torch.equal(example.forward(*example.args, **example.kwargs), model(inputs))
-
-
-def test_a_batch_that_the_model_refuses_gives_no_call():
+def test_with_no_call_seen_there_is_only_the_first_batch():
     capture = FirstBatch(Whole())
-    capture.see_batch(torch.ones(2, 9))
+    capture.see_batch(torch.ones(2, 3))
+    capture.see_batch(torch.zeros(2, 3))
     example = capture.take(can_run=True)
     assert example.forward is None
-    assert example.batch.shape == (2, 9)
+    assert torch.equal(example.batch, torch.ones(2, 3))
 
 
 def test_a_twin_has_the_buffers_from_before_the_batch():

@@ -455,7 +455,7 @@ def test_without_a_twin_a_default_stands_down_and_a_chosen_probe_warns(reason, o
     recipe = Recipe(model, lambda: batches_of((1, 8, 8), 2))
     if "resizes" in reason:  # that model cannot train
         return
-    watched = train("watch", recipe, lambda p: p.defaults(exclude="diagnostics"))
+    watched = train("watch", recipe, lambda p: p.defaults(exclude="diagnostics", erf=True))
     assert_same_bits(watched, reference(recipe))
     assert re.search(
         f"EffectiveReceptiveField: nothing is recorded: .*{reason}", watched.sink.notes()

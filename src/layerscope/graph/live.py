@@ -1,6 +1,7 @@
 """Recording the graph from the user's own forward pass, so that no extra pass is needed."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ _FUSED_IN_EVAL_MODE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Tra
 class LiveRecording:
     """Watches the model's first call with gradients on, where watching cannot change its bits.
 
+    A step may go round the model's `forward`, as Lightning's often does. A call of a submodule that
+    holds all trainable weights then serves.
+
     It only looks at the functions that the model calls, and never raises into that call.
 
     Attributes:
@@ -35,9 +39,10 @@ class LiveRecording:
         self._exits = ExitStack()
         self._depth = 0
         if not compiled_names(model, root) and all(map(_is_plain, model.modules())):
-            self._hooks.before_if_compiled(self._model, self.stop)
-            self._hooks.before(self._model, self._enter)
-            self._hooks.after(self._model, self._leave, always=True)
+            for name, entry in _entries(self._model).items():
+                self._hooks.before_if_compiled(entry, self.stop)
+                self._hooks.before(entry, partial(self._enter, name))
+                self._hooks.after(entry, self._leave, always=True)
 
     @property
     def is_whole(self) -> bool:
@@ -52,11 +57,11 @@ class LiveRecording:
         self._hooks.remove()
         self._exits.close()
 
-    def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, name: str, model: nn.Module, args: Any, kwargs: Any) -> None:
         self._depth += 1
         if self._depth > 1 or not torch.is_grad_enabled():
             return
-        recorder = self._running = Recorder(model, self._max_operations, is_live=True)
+        recorder = self._running = Recorder(self._model, self._max_operations, is_live=True)
         try:
             for module in filter(
                 lambda each: isinstance(each, _FUSED_IN_EVAL_MODE), model.modules()
@@ -64,10 +69,10 @@ class LiveRecording:
                 self._hooks.before(module, self._before_attention)
             self._before_attention(model)
             if self._running:
-                self._exits.enter_context(recorder.recording())
+                self._exits.enter_context(recorder.recording(begun=name))
                 recorder.add_inputs(named_inputs(model, args, kwargs))
-                recorder.scopes.push("", is_leaf=next(model.children(), None) is None)
-        except Exception:  # a twin will be traced, which names the cause if it fails too
+                recorder.scopes.push(name, is_leaf=next(model.children(), None) is None)
+        except Exception:  # the probe does without, and says so
             self.stop()
 
     def _before_attention(self, module: nn.Module, *_: Any) -> None:
@@ -87,6 +92,20 @@ class LiveRecording:
             self.recorder = None
         finally:
             self.stop()
+
+
+def _entries(model: nn.Module) -> dict[str, nn.Module]:
+    """The model, and those of its submodules that hold all of its trainable weights."""
+
+    def trainable(module: nn.Module) -> int:
+        return sum(weight.requires_grad for weight in module.parameters())
+
+    modules, total = named_modules(model), trainable(model)
+    return {"": model} | {
+        name: module
+        for name, module in modules.items()
+        if total and trainable(module) == total and not isinstance(module, _FUSED_IN_EVAL_MODE)
+    }
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -69,7 +69,8 @@ class Recorder:
         self._paused = False
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, begun: str = "") -> Iterator[None]:
+        """In a live pass, `begun` names the module whose call has begun already."""
         modules = names.named_modules(self._model)
         self._name("parameter", names.named_parameters(self._model))
         self._name("buffer", names.named_buffers(self._model))
@@ -77,7 +78,7 @@ class Recorder:
             stack.callback(self._named.clear)
             stack.callback(self.listeners.clear)
             if self._is_live:
-                del modules[""]  # its call has begun
+                del modules[begun]
                 compiler.never_compile(
                     dispatch.FunctionMode.__torch_function__, Recorder._see_live, is_in_hook
                 )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
+from torch.nn.utils.parametrize import is_parametrized
 
 from layerscope.graph.builder import Builder, Shape, shape_of, shortened
 from layerscope.hooks.names import named_modules
@@ -72,7 +73,16 @@ def _kind(module: nn.Module) -> str:
 
 
 def _description(module: nn.Module) -> str:
-    return "TorchScript" if isinstance(module, ScriptModule) else shortened(module.extra_repr())
+    """The settings of one of torch's own layers.
+
+    Any other `extra_repr` is the user's code, which may draw random numbers. So is a
+    parametrization, which runs when torch's `extra_repr` looks for a bias.
+    """
+    if isinstance(module, ScriptModule):
+        return "TorchScript"
+    describe = type(module).extra_repr
+    is_torchs = describe.__module__.startswith("torch.") and not is_parametrized(module)
+    return shortened(describe(module)) if is_torchs else ""
 
 
 def _size(parameter: Tensor) -> int:

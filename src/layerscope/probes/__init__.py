@@ -61,17 +61,18 @@ def defaults(
     every_n_steps: int = 50,
     exclude: str | Sequence[str] = (),
     prefix: str = "",
-    **options: Mapping[str, Any] | None,
+    **options: Mapping[str, Any] | bool | None,
 ) -> list[Probe]:
-    """The probes that are on by default.
+    """The probes that are on by default. None of them runs the model.
 
-    They are gradients, weights, erf, memory, graph, activations, attention, routers, optimizer,
+    They are gradients, weights, memory, graph, activations, attention, routers, optimizer,
     diagnostics and steps. A probe that does not fit the model stands down quietly. One that would
     write the same tags as a probe of your own gives way to it.
 
     Args:
-        exclude: Any of those names.
+        exclude: The names of probes to leave out.
         prefix: Goes into every probe's tags, to tell two models apart.
-        options: A probe's options under its name, as in `gradients={"bins": 32}`.
+        options: A probe's options under its name, as in `gradients={"bins": 32}`. True or options
+            add erf (the receptive field), samples or run_info, and False leaves a probe out.
     """
     return bundle(globals(), every_n_steps, exclude, prefix, options)

@@ -6,10 +6,9 @@ from typing import Any
 from layerscope import options
 from layerscope.probes.base import Probe, StepProbe
 
-DEFAULT_CLASSES = {
+CLASSES = {
     "gradients": "GradientHistograms",
     "weights": "WeightStats",
-    "erf": "EffectiveReceptiveField",
     "memory": "MemoryUsage",
     "graph": "ModelGraph",
     "activations": "ActivationStats",
@@ -18,7 +17,13 @@ DEFAULT_CLASSES = {
     "optimizer": "OptimizerStats",
     "diagnostics": "Diagnostics",
     "steps": "StepRecorder",
+    "erf": "EffectiveReceptiveField",
+    "samples": "Samples",
+    "run_info": "RunInfo",
 }
+_ON_REQUEST = ("erf", "samples", "run_info")
+
+Setting = Mapping[str, Any] | bool | None
 
 
 def bundle(
@@ -26,25 +31,29 @@ def bundle(
     every_n_steps: int,
     exclude: str | Sequence[str],
     prefix: str,
-    settings: Mapping[str, Mapping[str, Any] | None],
+    settings: Mapping[str, Setting],
 ) -> list[Any]:
-    """The default probes, made from one front end's `classes`."""
+    """The default probes and those that `settings` add, made from one front end's `classes`."""
     options.integer("every_n_steps", every_n_steps)
-    left_out = options.strings("exclude", exclude, DEFAULT_CLASSES)
+    left_out = options.strings("exclude", exclude, CLASSES)
     for name, given in settings.items():
-        if name not in DEFAULT_CLASSES:
-            known = ", ".join(DEFAULT_CLASSES)
+        if name not in CLASSES:
+            known = ", ".join(CLASSES)
             raise TypeError(f"defaults() has no probe called {name!r}. Its probes are {known}.")
-        if not isinstance(given, Mapping | None):
-            raise TypeError(f"{name} must be a mapping of that probe's options, got {given!r}")
+        if not isinstance(given, Mapping | bool | None):
+            raise TypeError(
+                f"{name} must be a mapping of that probe's options, True or False, got {given!r}"
+            )
         if given and name in left_out:
             raise ValueError(f"{name} has options, but is also in exclude")
     made: list[Probe] = []
-    for name, class_name in DEFAULT_CLASSES.items():
-        if name not in left_out:
-            kind = classes[class_name]
-            common: dict[str, Any] = {"is_default": True, "prefix": prefix}
-            if issubclass(kind, StepProbe):
-                common["every_n_steps"] = every_n_steps
-            made.append(kind(**{**common, **(settings.get(name) or {})}))
+    for name, class_name in CLASSES.items():
+        given = settings.get(name)
+        if name in left_out or given is False or (given is None and name in _ON_REQUEST):
+            continue
+        kind = classes[class_name]
+        common: dict[str, Any] = {"is_default": True, "prefix": prefix}
+        if issubclass(kind, StepProbe):
+            common["every_n_steps"] = every_n_steps
+        made.append(kind(**{**common, **(given if isinstance(given, Mapping) else {})}))
     return made

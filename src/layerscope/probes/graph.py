@@ -1,6 +1,6 @@
 """`ModelGraph`: the model's graph and its layer table."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -15,9 +15,18 @@ from layerscope.graph.tracing import MAX_OPERATIONS, graph_of
 from layerscope.graph.tree import module_tree
 from layerscope.hooks.names import unwrap
 from layerscope.probes.base import Probe, opaque
+from layerscope.probes.receptive_field import mention_receptive_field
+from layerscope.readings.step_values import StepValues
 from layerscope.readings.target import Target
 from layerscope.records import Graph, Record
+from layerscope.twin.calls import calls_for_batch
 from layerscope.twin.example import Example
+
+_NO_CALL = "no call of the model was seen, as happens inside a compiled function"
+_NOT_RECORDED = (
+    "no forward pass of the whole model could be recorded, as when it is compiled or the step "
+    "calls its parts one by one. Add ModelGraph() to trace a copy of the model."
+)
 
 
 @opaque
@@ -25,7 +34,8 @@ from layerscope.twin.example import Example
 class ModelGraph(Probe):
     """Writes the model's graph, as it ran on the first batch, and a table of its layers.
 
-    Where the model cannot be traced, it writes the module tree and says why.
+    Where your own pass cannot be recorded, it traces a copy of the model, but not as one of
+    `defaults()`. Failing that, it writes the module tree and says why.
 
     Args:
         depth: Show each module that is this many names deep as one node. None shows operations.
@@ -51,7 +61,6 @@ class ModelGraph(Probe):
     max_operations: int = MAX_OPERATIONS
 
     kind: ClassVar[str] = "graph"
-    needs_example: ClassVar[bool] = True
     every_rank: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -68,12 +77,41 @@ class ModelGraph(Probe):
         self._held: Graph | None = None
         self._live: LiveRecording | None = None
 
+    @property
+    def needs_example(self) -> bool:  # type: ignore[override]
+        """Only a twin needs one. A default runs none, unless its options ask for that."""
+        return bool(self.loss or self.backward) or not self.is_default
+
     def start(self, target: Target) -> Iterable[Record]:
+        self._is_written = False
         if not (self.loss or self.backward or target.sharded):
             self._live = LiveRecording(target.model, target.root, self.max_operations)
         return ()
 
     def see_example(self, target: Target, example: Example) -> Iterable[Record]:
+        return self._records(target, example)
+
+    def see_steps(self, target: Target, steps: Sequence[StepValues]) -> Iterable[Record]:
+        return self._records_without_twin(target) if steps else ()
+
+    def end_epoch(self, target: Target) -> Iterable[Record]:
+        return self._records_without_twin(target) + self._plans(target, last_chance=False)
+
+    def finish(self, target: Target) -> Iterable[Record]:
+        return self._records_without_twin(target) + self._plans(target, last_chance=True)
+
+    def release(self) -> None:
+        self._held = None
+        self._stop_recording()
+
+    def _records_without_twin(self, target: Target) -> list[Record]:
+        if self.needs_example or self._is_written:
+            return []
+        self._is_written = True
+        mention_receptive_field(target)
+        return self._records(target, Example(None))
+
+    def _records(self, target: Target, example: Example) -> list[Record]:
         graph = self._graph(target, example)
         if (reason := reason_of(graph)) is not None:
             self.tell(target, f"the graph shows only the module tree: {reason}")
@@ -89,32 +127,22 @@ class ModelGraph(Probe):
             return [table]
         return [replace(graph, prefix=self.prefix), table]
 
-    def end_epoch(self, target: Target) -> Iterable[Record]:
-        return self._executor_records(target, last_chance=False)
-
-    def finish(self, target: Target) -> Iterable[Record]:
-        return self._executor_records(target, last_chance=True)
-
-    def release(self) -> None:
-        self._held = None
-        self._stop_recording()
+    def _graph(self, target: Target, example: Example) -> Graph:
+        """From the user's own pass if all of that could be seen, and else from a twin's."""
+        live = self._stop_recording()
+        if live is None or live.recorder is None:
+            return self._traced(target, example)
+        if self.needs_example and not live.is_whole:
+            with suppress(Exception):  # a graph with gaps is better than none
+                if reason_of(graph := self._traced(target, example)) is None:
+                    return graph
+        return graph_of(self._tracer(), live.recorder, target.model)
 
     def _stop_recording(self) -> LiveRecording | None:
         live, self._live = self._live, None
         if live is not None:
             live.stop()
         return live
-
-    def _graph(self, target: Target, example: Example) -> Graph:
-        """From the user's own pass if all of that could be seen, and else from a twin's."""
-        live = self._stop_recording()
-        if live is None or live.recorder is None:
-            return self._traced(target, example)
-        if not live.is_whole:
-            with suppress(Exception):  # a graph with gaps is better than none
-                if reason_of(graph := self._traced(target, example)) is None:
-                    return graph
-        return graph_of(self._tracer(), live.recorder, target.model)
 
     def _traced(self, target: Target, example: Example) -> Graph:
         model, tracer = target.model, self._tracer()
@@ -124,8 +152,11 @@ class ModelGraph(Probe):
         if example.forward is None:
             if isinstance(unwrap(model), ScriptModule):
                 return replace(tracer, backward=False).trace(model)
-            reason = "no call of the model was seen, as happens inside a compiled function"
-            return module_tree(model, reason, self.depth)
+            if example.batch is None:
+                reason = _NO_CALL if self.needs_example else _NOT_RECORDED
+                return module_tree(model, reason, self.depth)
+            call = calls_for_batch(model, example.batch)[0].moved_to(model)
+            example = replace(example, forward=call.forward, args=call.args, kwargs=call.kwargs)
         loss_problem = None
         if self.loss is not False:
             try:
@@ -162,7 +193,7 @@ class ModelGraph(Probe):
             autocast=example.autocast,
         )
 
-    def _executor_records(self, target: Target, *, last_chance: bool) -> list[Record]:
+    def _plans(self, target: Target, *, last_chance: bool) -> list[Record]:
         if self._held is None:
             return []
         try:

@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
+from weakref import WeakSet
+
+from torch import nn
 
 from layerscope import options
 from layerscope.pictures.receptive_field import check_colormap
@@ -14,6 +17,9 @@ from layerscope.receptive_fields.measuring import ReceptiveField, make_plans, me
 from layerscope.receptive_fields.settings import FieldSettings
 from layerscope.records import Image, Record, Scalar
 from layerscope.twin.example import Example
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_requested: WeakSet[nn.Module] = WeakSet()  # the models whose user knows of this probe
 
 
 @opaque
@@ -67,6 +73,10 @@ class EffectiveReceptiveField(FixedExamplesProbe):
         check_colormap(self.colormap)
         options.flag("log_scale", self.log_scale)
 
+    def start(self, target: Target) -> Iterable[Record]:
+        _requested.add(target.model)
+        return super().start(target)
+
     def release(self) -> None:
         super().release()
         self._plans: list[Plan] = []
@@ -95,3 +105,15 @@ class EffectiveReceptiveField(FixedExamplesProbe):
     def _tag(self, name: str, field: ReceptiveField) -> str:
         named = self._settings.layers and field.layer
         return self.tag(self.kind, f"{name}/{field.layer}" if named else name)
+
+
+def mention_receptive_field(target: Target) -> None:
+    """Note how to get a convolutional model's receptive field, unless that has been asked for."""
+    modules = list(target.model.modules())
+    has_field = not target.sharded and any(isinstance(each, _CONVOLUTIONS) for each in modules)
+    if has_field and not any(each in _requested for each in modules):
+        target.note(
+            "To see this model's receptive field, pass defaults(erf=True), or "
+            "+layerscope=[default,erf] with Hydra. It is no default, since it runs a copy of the "
+            "model."
+        )

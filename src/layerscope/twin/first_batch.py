@@ -1,6 +1,6 @@
 """Taking an `Example` from the first batch, as the model receives it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,7 @@ from layerscope.compat.compiler import COMPILED_CALL, compiled_methods, is_compi
 from layerscope.errors import NoTwin
 from layerscope.hooks.compiled import compiled_names
 from layerscope.hooks.handles import Hooks, takes_hooks
-from layerscope.hooks.names import devices_of, unwrap, wrapped_by
-from layerscope.hooks.structure import map_tensors
+from layerscope.hooks.names import unwrap, wrapped_by
 from layerscope.twin.copying import copied
 from layerscope.twin.example import Example
 from layerscope.twin.replay import Recording
@@ -56,7 +55,7 @@ class FirstBatch:
         self._recording.forget_tensors()
 
     def take(self, *, can_run: bool) -> Example:
-        """The example. Unless `can_run`, no guess is tried out on the model."""
+        """The example. Unless `can_run`, no twin is run to find out how the model is called."""
         self.stop()
         if self._error is not None:
             raise self._error
@@ -67,15 +66,14 @@ class FirstBatch:
                 example, forward=self._model, args=self._inputs[0], kwargs=self._inputs[1]
             )
         example = replace(example, with_loss=recording.with_loss())
-        for args, kwargs in self._guesses() if can_run else ():
-            if self._runs(guess := replace(example, forward=self._model, args=args, kwargs=kwargs)):
-                return guess
         if recording.inputs is None:
             return example
-        (args, kwargs), forward = recording.inputs, recording.forward()
-        return replace(
-            example, forward=forward, args=args, kwargs=kwargs, has_gaps=recording.has_gaps
-        )
+        example = replace(example, args=recording.inputs[0], kwargs=recording.inputs[1])
+        # A step that calls `self.forward(x)` passes no hook of the model itself.
+        whole = replace(example, forward=self._model)
+        if can_run and recording.has_gaps and self._runs(whole):
+            return whole
+        return replace(example, forward=recording.forward(), has_gaps=recording.has_gaps)
 
     def _watch(self, module: nn.Module, called: Callable[..., None]) -> None:
         if vars(module).get(COMPILED_CALL) is not None:
@@ -137,21 +135,6 @@ class FirstBatch:
             action(*args)
         except Exception as error:
             self._error = error
-
-    def _guesses(self) -> Iterator[Inputs]:
-        """What `forward` may take, where the step went round it or could not be watched."""
-        if self._recording.inputs is not None:
-            yield self._recording.inputs
-        device = devices_of(self._model)[0]
-        batch = map_tensors(lambda _, tensor: tensor.to(device), self._example.batch)
-        if isinstance(batch, Mapping):
-            yield (), dict(batch)
-            yield tuple(batch.values())[:1], {}
-        if isinstance(batch, tuple | list):
-            yield tuple(batch[:1]), {}
-            yield tuple(batch[:-1]), {}
-        if batch is not None:
-            yield (batch,), {}
 
     def _runs(self, guess: Example) -> bool:
         try:

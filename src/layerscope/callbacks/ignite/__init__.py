@@ -94,17 +94,9 @@ def defaults(
     every_n_steps: int = 50,
     exclude: str | Sequence[str] = (),
     prefix: str = "",
-    **options: Mapping[str, Any] | None,
+    **options: Mapping[str, Any] | bool | None,
 ) -> list[Attachable]:
-    """The probes that are on by default.
-
-    They are gradients, weights, erf, memory, graph, activations, attention, routers, optimizer,
-    diagnostics and steps. A probe that does not fit the model stands down quietly. One that would
-    write the same tags as a probe of your own gives way to it.
-
-    Args:
-        exclude: Any of those names.
-        prefix: Goes into every probe's tags, to tell two models apart.
-        options: A probe's options under its name, as in `gradients={"bins": 32}`.
-    """
     return bundle(globals(), every_n_steps, exclude, prefix, options)
+
+
+defaults.__doc__ = probes.defaults.__doc__

@@ -2,7 +2,6 @@
 defaults:
   - gradients
   - weights
-  - erf
   - memory
   - graph
   - activations
@@ -16,8 +15,6 @@ defaults:
 gradients:
   is_default: true
 weights:
-  is_default: true
-erf:
   is_default: true
 memory:
   is_default: true
