@@ -282,7 +282,7 @@ def test_a_copy_whose_forward_tracks_a_tensor_logs_nothing(duplicate):
 
 
 def test_layerscopes_own_runs_of_the_model_are_not_tracked():
-    sink = train("watch", recipe(), lambda p: p.defaults(1)).sink
+    sink = train("watch", recipe(), lambda p: p.defaults(1, erf=True)).sink
     assert "model/summary" in sink.tags()
     for x, seen in truth("watch").items():
         assert_step(sink, x, seen, KINDS)
