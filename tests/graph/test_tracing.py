@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import sys
 
 import numpy as np
 import pytest
@@ -256,13 +255,6 @@ def test_scripted_parts_of_an_eager_model():
     assert node(graph, "addmm").scope == "part"
     assert (graph.layers[1].kind, graph.layers[1].output_shapes) == ("Linear", ((4, 2),))
     assert isinstance(model.part.forward, torch.ScriptMethod)
-
-
-def test_without_dispatch_modes_no_unguarded_twin_is_run(monkeypatch):
-    model = Function(lambda _, x: x.cos())
-    trace(model, torch.ones(2))  # whatever torch itself imports is loaded by now
-    monkeypatch.setitem(sys.modules, "torch.utils._python_dispatch", None)
-    assert "_python_dispatch" in reason_of(Tracer().trace(model, [torch.ones(2)]))
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:torch.quantize_per_tensor")

@@ -7,10 +7,11 @@ from typing import Any
 
 from layerscope.counting.counts import Counts
 from layerscope.errors import RecordsLost, guarded, warn
-from layerscope.records import Finding, Frame, Position, Record, Text
+from layerscope.records import Finding, Frame, Graph, Position, Record, Table, Text
 from layerscope.sinks.base import Resumable, RunAware, Sink
 
 _ADVANCE_SECONDS = 1.0
+_NO_READING = (Text, Finding, Graph, Table)
 
 
 def destination(sink: Sink) -> Hashable:
@@ -90,7 +91,7 @@ class Router:
         held, self._held = self._held or [], None
         for sink, frame, of_step in held:
             if of_step and not with_readings:
-                words = tuple(each for each in frame.records if isinstance(each, Text | Finding))
+                words = tuple(each for each in frame.records if isinstance(each, _NO_READING))
                 frame = replace(frame, records=words, loss=None)
             if frame.records or frame.loss is not None:
                 sink.call("write", frame if as_step is None else replace(frame, step=as_step))
