@@ -7,7 +7,7 @@ INSTALL = -m pip install --quiet --constraint
 export WANDB_MODE = offline
 export WANDB_ERROR_REPORTING = false
 
-.PHONY: demo test test-quick lint docs benchmark gpu test-wheel test-oldest test-newest
+.PHONY: demo test test-quick lint docs benchmark gpu test-wheel test-oldest test-newest test-field
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/with_lightning.py
@@ -63,6 +63,18 @@ test-newest:
 	$(NEWEST_PYTHON) -m venv $(NEWEST_VENV)
 	$(NEWEST_VENV)/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
 	$(NEWEST_VENV)/bin/python -m pytest -rfEs $(or $(ARGS),--numprocesses 2 --dist loadfile)
+
+# Other people's trainers, each run bare and with layerscope's one line. ARGS="-k trl" picks among
+# them. torch is installed first and alone, so that no other package chooses its build.
+test-field: .venv-field/.installed
+	.venv-field/bin/python -m pytest -rfEx tests/field $(ARGS)
+
+.venv-field/.installed: pyproject.toml constraints.txt tests/field/requirements.txt
+	$(PYTHON) -m venv .venv-field
+	.venv-field/bin/python $(INSTALL) constraints.txt $(shell grep ^torch== constraints.txt)
+	.venv-field/bin/python $(INSTALL) constraints.txt --requirement tests/field/requirements.txt \
+		--editable ".[lightning,ignite,transformers]"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

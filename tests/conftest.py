@@ -15,6 +15,8 @@ import pytest
 import torch
 from torch import distributed
 
+collect_ignore = ["field"]  # `make test-field` runs these, in an environment of their own
+
 LEFT_OUT = {
     "needs chromium on PATH": "Install it, as with `apt-get install chromium`, to test the report.",
     "needs a CUDA device": "`make gpu` runs them on a machine that has one.",
