@@ -66,7 +66,7 @@ def guarded(what: str, strict: bool, report: Callable[[str], None]) -> Iterator[
         )
 
 
-def first_few(names: Sequence[str], shown: int) -> str:
+def first_few(names: Sequence[str], shown: int = 3) -> str:
     """Some names for a message, and how many more there are."""
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + more

@@ -202,13 +202,6 @@ def test_allow_mismatch_loads_what_fits():
     assert torch.equal(model[3].weight, last)
 
 
-def test_an_older_torch_is_named_where_it_cannot_pass_over_an_object(monkeypatch):
-    monkeypatch.delattr(torch.serialization, "get_unsafe_globals_in_checkpoint", raising=False)
-    torch.save({"model": stack().state_dict(), "config": Namespace(a=1)}, "w.pt")
-    with pytest.raises(ValueError, match=r"argparse\.Namespace.*needs torch 2\.6"):
-        loaded("w.pt", stack())
-
-
 def test_objects_beside_the_weights_are_passed_over_and_never_run():
     trained = stack()
     extras = [TouchesAFile(), Namespace(a=1), OmegaConf.create({"a": {"b": [1]}}), np.float64(1)]

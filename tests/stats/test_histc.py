@@ -1,7 +1,5 @@
 """The histc path on fake CUDA tensors, and how it gives way to the CPU."""
 
-import math
-
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -79,17 +77,8 @@ def test_memory_is_bounded(fake, deterministic, dtype, scale, view):
     assert 16 * 2**20 < peak < 128 * 2**20
 
 
-def test_deterministic_mode_on_cuda_needs_no_sort(fake, deterministic):
-    launches = cost([1000]).launches
-    assert (launches["histc"], launches["sort"]) == (1, 0)
-
-
-def test_counting_by_sorting_is_exact(cpu_as_accelerator, deterministic, monkeypatch):
-    calls = failing(monkeypatch, RuntimeError("histc is not deterministic"))
-    monkeypatch.setattr(histc, "_SORTED_AT_ONCE", 1000)
-    values = [torch.randn(5000), torch.tensor([math.nan, math.inf, -math.inf, 0])]
-    check(summarize(values), values, 64)
-    assert calls == []
+def test_deterministic_mode_takes_histc_of_integers(fake, deterministic):
+    assert cost([1000]).launches["histc"] == 1
 
 
 def test_a_key_on_several_devices_is_reduced_on_one(fake):

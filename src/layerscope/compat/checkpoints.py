@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from torch.utils import _python_dispatch, checkpoint
+import torch
+from torch.utils import checkpoint
 
 
 @contextmanager
@@ -12,9 +13,8 @@ def outside_selective_checkpoint() -> Iterator[None]:
 
     One more in the first run than in the rerun would hand the model a wrong tensor.
     """
-    saving = checkpoint._CachingTorchDispatchMode
-    active = _python_dispatch._get_current_dispatch_mode_stack
+    modes, saving = torch.utils._python_dispatch, checkpoint._CachingTorchDispatchMode
     with ExitStack() as stack:
-        while any(isinstance(mode, saving) for mode in active()):
-            stack.enter_context(_python_dispatch._pop_mode_temporarily())
+        while any(isinstance(mode, saving) for mode in modes._get_current_dispatch_mode_stack()):
+            stack.enter_context(modes._pop_mode_temporarily())
         yield

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _python_dispatch
 
 Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 """Is given `(function, args, kwargs)`, and returns the operation's result."""
@@ -44,7 +43,7 @@ def kernel_mode(
             ones first, and see those.
     """
 
-    class KernelMode(_python_dispatch.TorchDispatchMode):
+    class KernelMode(torch.utils._python_dispatch.TorchDispatchMode):
         supports_higher_order_operators = True
 
         @classmethod

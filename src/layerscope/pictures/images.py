@@ -63,9 +63,14 @@ def natural_range(values: NDArray[np.generic]) -> tuple[float, float]:
     """0 to 255 for uint8, 0 to 1 for values that lie there, else the finite values' own range."""
     if values.dtype == np.uint8:
         return 0.0, 255.0
-    finite = values[np.isfinite(values)].astype(np.float64)
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
+    low, high = finite_range(values)
     return (0.0, 1.0) if low >= 0 and high <= 1 else (low, high)
+
+
+def finite_range(values: NDArray[np.generic]) -> tuple[float, float]:
+    """0 to 1 if no value is finite."""
+    finite = values[np.isfinite(values)]
+    return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
 
 
 def to_levels(values: NDArray[np.generic], value_range: tuple[float, float]) -> NDArray[np.uint8]:

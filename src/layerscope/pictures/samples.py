@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from layerscope.pictures.images import natural_range, tile, to_levels
+from layerscope.pictures.images import finite_range, natural_range, tile, to_levels
 
 _COLUMNS = 4
 _SMALLEST_SIDE = 128
@@ -50,7 +50,7 @@ def draw_classes(
 
 def draw_channels(maps: NDArray[np.float32], max_size: int) -> NDArray[np.uint8]:
     """One example's maps, of shape (channels, height, width), each over its own range."""
-    levels = np.stack([to_levels(each, _finite_range(each)) for each in maps])
+    levels = np.stack([to_levels(each, finite_range(each)) for each in maps])
     columns = math.ceil(math.sqrt(len(maps)))
     return _sheet(_coloured(levels, "viridis"), np.isfinite(maps), max_size, columns)
 
@@ -62,10 +62,10 @@ def draw_spectrograms(spectra: NDArray[np.float32], max_size: int) -> NDArray[np
     a logarithmic scale.
     """
     finite = np.isfinite(spectra)
-    low, high = _finite_range(spectra)
+    low, high = finite_range(spectra)
     if low >= 0 and high > 0 and (spectra[finite] < high / 20).mean() > 0.5:
         spectra = np.log10(np.maximum(spectra / high, 10 ** (-_DECIBELS / 20)))
-    levels = to_levels(spectra[:, ::-1], _finite_range(spectra))
+    levels = to_levels(spectra[:, ::-1], finite_range(spectra))
     wide = spectra.shape[2] > 2 * spectra.shape[1]
     return _sheet(_coloured(levels, "magma"), finite[:, ::-1], max_size, 2 if wide else _COLUMNS)
 
@@ -87,11 +87,6 @@ def _colour(index: int) -> tuple[int, ...]:
         return _BACKGROUND
     shade = _SHADES[(index - 1) // 5 % len(_SHADES)]
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(index * _GOLDEN % 1, *shade))
-
-
-def _finite_range(values: NDArray[np.float32]) -> tuple[float, float]:
-    finite = values[np.isfinite(values)]
-    return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
 
 
 def _coloured(levels: NDArray[np.uint8], colormap: str) -> NDArray[np.uint8]:

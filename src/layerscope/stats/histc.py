@@ -23,7 +23,6 @@ CHUNK = 6 << 20  # values of a float32 matrix; one in float64 takes a quarter as
 WIDTH = 1 << 14  # of a row. The longer it is, the more digits an outlier costs its variance.
 _GROUP = 128  # flags that are added up as bytes, before any sum in int64 (which copies its input)
 _MOST_SLOTS = 1 << 20  # in one `histc`, so that float32 tells them apart where it must be used
-_SORTED_AT_ONCE = 1 << 21
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -57,12 +56,7 @@ def count(
 def histogram(slots: Tensor, offsets: Tensor, size: int) -> Tensor:
     """How often each of 0 to `size - 1` occurs in `slots + offsets`. It overwrites `slots`."""
     # With a fixed range, `histc` does not sync. Only CUDA's takes integers, and deterministic mode
-    # allows only those.
-    if torch.are_deterministic_algorithms_enabled() and not slots.is_cuda:
-        steps = torch.arange(size + 1, dtype=slots.dtype, device=slots.device)
-        parts = slots.add_(offsets).view(-1).split(_SORTED_AT_ONCE)
-        first, *others = (torch.searchsorted(part.sort().values, steps) for part in parts)
-        return sum(others, first).diff()
+    # allows only those there.
     if slots.is_cuda:
         return torch.histc(slots.add_(offsets), bins=size, min=0, max=size)
     floats = torch.add(slots, offsets, out=torch.empty_like(slots, dtype=torch.float32))

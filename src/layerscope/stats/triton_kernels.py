@@ -8,8 +8,6 @@ integers atomically, so a result is the same on every run.
 `kind` is the values' dtype, and `size` their size in bytes. No tensor's size is a compile-time
 constant, and every integer argument is an unspecialized int64. A kernel is therefore compiled once
 for a dtype and a scale, and `count` once more for more than 64 bins.
-
-Loops count from 0 in int32: Triton 3.2 and older abort the process on some other bounds.
 """
 
 import math
@@ -252,7 +250,7 @@ def count(
         slots = tl.where(position < last, position, last).to(tl.int32) - first_bin
         counted = _within(at + tile, start, stop) & (tl.abs(values) < _INF)
         counted &= slots.to(tl.uint32) < room
-        # An older Triton's histogram takes no mask, so the rest go to bin 0 and out of it again.
+        # The rest go to bin 0, and are taken out of it again below.
         found += tl.histogram(tl.where(counted, slots, 0), room)
         skipped += tl.where(counted, 0, 1)
 

@@ -1,7 +1,7 @@
 """Finding a model's weights in a checkpoint, whatever lies around them or before their names."""
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from layerscope import errors
 from layerscope.cli.inspect import published, tensor_files
 from layerscope.compat.modules import EXTRA_STATE, WRAPPED_AS, copy_versions
+from layerscope.errors import first_few, warn
 from layerscope.hooks.structure import dotted
 
 Name = tuple[str, ...]
 
 _WRAPPERS = {*WRAPPED_AS, "module"}
 _USUAL = {"state_dict", "model", "model_state_dict", "net"}
-_SHOWN = 3
 
 
 class Checkpoint:
@@ -42,7 +41,7 @@ class Checkpoint:
         """What Lightning's `save_hyperparameters` stored."""
         stored = self._hyperparameters
         if isinstance(stored, tensor_files.Unread):
-            errors.warn(f"the hyperparameters in {self._path} are pickled, so they are not used.")
+            warn(f"the hyperparameters in {self._path} are pickled, so they are not used.")
         return dict(stored) if isinstance(stored, Mapping) else {}
 
     def load_into(self, model: nn.Module) -> str:
@@ -79,7 +78,7 @@ class Checkpoint:
             "missing from the file": missing,
             "not in the model": [key for key in extra if isinstance(given.get(key, 0), Tensor)],
         }
-        found = "; ".join(f"{len(v)} {what} ({_some(v)})" for what, v in problems.items() if v)
+        found = "; ".join(f"{len(v)} {what} ({first_few(v)})" for what, v in problems.items() if v)
         count = len(fitting) - len(extra)
         if found and not (self._allow_mismatch and count):
             raise ValueError(
@@ -87,7 +86,7 @@ class Checkpoint:
                 f"--config{', or pass --allow-mismatch to load what fits' * bool(count)}."
             )
         if found:
-            errors.warn(f"some keys were not loaded: {found}.")
+            warn(f"some keys were not loaded: {found}.")
         return f"Loaded {count} tensors from {self._path}" + f", under {dotted(prefix)}" * bool(
             prefix
         )
@@ -99,7 +98,7 @@ class Checkpoint:
             if found := {n: v for n, v in self._entries.items() if n[: len(head)] == head}:
                 return found
         heads = (n[: 1 + (n[0] == "state_dict")] for n in self._tensor_names())
-        known = _some(list(dict.fromkeys(map(dotted, heads))), 8)
+        known = first_few(list(dict.fromkeys(map(dotted, heads))), 8)
         raise ValueError(f"--weights-key: {self._path} has no {key}. It has {known}.")
 
     def _tensor_names(self) -> list[Name]:
@@ -113,8 +112,8 @@ class Checkpoint:
         if not shifts:
             raise ValueError(
                 f"the keys of {self._path} do not match the model: the file has "
-                f"{_some(list(map(dotted, self._tensor_names())))}, and the model has "
-                f"{_some(list(state)) or 'none'}. Check --model."
+                f"{first_few(list(map(dotted, self._tensor_names())))}, and the model has "
+                f"{first_few(list(state)) or 'none'}. Check --model."
             )
         drop, add = self._choose(shifts)
         names = {(*add, *n[len(drop) :]): v for n, v in stored.items() if n[: len(drop)] == drop}
@@ -127,15 +126,15 @@ class Checkpoint:
             if len(usual) != 1:
                 raise ValueError(
                     f"{self._path} holds several sets of weights that fit the model equally: "
-                    f"{_some(list(map(dotted, places)))}. Pick one with --weights-key."
+                    f"{first_few(list(map(dotted, places)))}. Pick one with --weights-key."
                 )
-            others = _some([dotted(place) for place in places if place != usual[0]])
-            errors.warn(f"{self._path} also holds {others}. To load that, pass --weights-key.")
+            others = first_few([dotted(place) for place in places if place != usual[0]])
+            warn(f"{self._path} also holds {others}. To load that, pass --weights-key.")
             shifts = [shift for shift in shifts if shift[0] == usual[0]]
         if len(shifts) > 1:
             raise ValueError(
                 f"the keys of {self._path} fit several parts of the model equally: "
-                f"{_some([dotted(add) for _, add in shifts])}. Have --model return one of them."
+                f"{first_few([dotted(add) for _, add in shifts])}. Have --model return one of them."
             )
         return shifts[0]
 
@@ -183,7 +182,3 @@ def _best_shifts(
 def _is_wrapping(drop: Name, add: Name) -> bool:
     """Whether a shift swaps what is around a model, and not one of its layers for another."""
     return not (add and drop and (drop[-1] == add[-1] or drop[-1].isdigit()))
-
-
-def _some(names: Collection[str], count: int = _SHOWN) -> str:
-    return ", ".join(list(names)[:count]) + (", ..." if len(names) > count else "")
