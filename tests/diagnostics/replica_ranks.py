@@ -6,6 +6,11 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import (
+    PostLocalSGDState,
+    post_localSGD_hook,
+)
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,8 +29,8 @@ def counted(run):
     return lambda *arguments: COLLECTIVES.append(None) or run(*arguments)
 
 
-def train(watched, call, **options):
-    optimizer, sink = torch.optim.SGD(watched.parameters(), 0.1), MemorySink()
+def train(watched, call, rate=0.1, averager=None, **options):
+    optimizer, sink = torch.optim.SGD(watched.parameters(), rate), MemorySink()
     probe = Diagnostics(strict=True, **options)
     COLLECTIVES.clear()
     with layerscope.watch(watched, optimizer, [probe], [sink]) as monitor:
@@ -33,11 +38,14 @@ def train(watched, call, **options):
             loss = classify(call, batch)
             loss.backward()
             optimizer.step()
+            if averager:
+                averager.average_parameters(watched.parameters())
             optimizer.zero_grad()
             monitor.step(loss)
     return {
         "findings": probe.findings,
         "notes": re.findall(r"Perhaps (\w+)", sink.notes()),
+        "said": sink.notes(),
         "status": [r.text for _, r in sink.records("diagnostics") if isinstance(r, Text)],
         "collectives": len(COLLECTIVES),
         "sum": sum(p.detach().sum().item() for p in watched.parameters()),
@@ -61,6 +69,15 @@ def cases():
     model = DistributedDataParallel(fresh())
     with model.no_sync():
         yield "local steps", train(model, model)
+    model = DistributedDataParallel(fresh())
+    yield "two rates, wrapper not given", train(model.module, model, rate=0.1 + 0.02 * RANK)
+    model = DistributedDataParallel(fresh())
+    with model.no_sync():
+        yield "local steps, wrapper not given", train(model.module, model)
+    model = DistributedDataParallel(fresh())
+    alone, _ = dist.new_subgroups(1)
+    model.register_comm_hook(PostLocalSGDState(None, alone, 10), post_localSGD_hook)
+    yield "torch's local SGD", train(model.module, model, averager=PeriodicModelAverager(7, 10))
     model = fresh()
     yield "one seed", train(model, model)
     model = fresh(RANK)

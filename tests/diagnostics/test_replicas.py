@@ -18,8 +18,8 @@ def ranks(tmp_path_factory):
     return {case: (first[case], second[case]) for case in first}
 
 
-@pytest.mark.parametrize("case", ["module", "module, wrapper not given"])
-def test_a_call_of_the_inner_module(ranks, case):
+@pytest.mark.parametrize("case", ["module", "two rates, wrapper not given"])
+def test_replicas_that_part_under_a_wrapper_that_is_given_or_runs(ranks, case):
     first, second = ranks[case]
     assert first["sum"] != second["sum"]
     assert first["findings"] == second["findings"]
@@ -27,6 +27,12 @@ def test_a_call_of_the_inner_module(ranks, case):
     assert (finding.kind, finding.where, finding.step) == ("replicas_differ", "fc1.weight", 99)
     assert "in 6 of the 6 trainable tensors" in finding.message
     assert "the same on all at step 0" in finding.message
+
+
+def test_a_wrapper_that_is_neither_given_nor_called_leaves_a_note_with_the_remedy(ranks):
+    first, _ = ranks["module, wrapper not given"]
+    assert (first["findings"], first["notes"]) == ([], ["replicas_differ"])
+    assert "call a DistributedDataParallel wrapper, and not the model inside it" in first["said"]
 
 
 def test_true_replicas_are_checked_with_no_further_collective(ranks):
@@ -41,6 +47,8 @@ def test_true_replicas_are_checked_with_no_further_collective(ranks):
     ("case", "notes"),
     [
         ("local steps", ["replicas_differ"]),
+        ("local steps, wrapper not given", ["replicas_differ"]),
+        ("torch's local SGD", ["replicas_differ"]),
         ("one seed", ["replicas_differ"]),
         ("own models", []),
         ("own groups", []),

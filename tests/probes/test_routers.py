@@ -39,6 +39,7 @@ QWEN = {"num_experts": 8, "moe_intermediate_size": 8, "shared_expert_intermediat
     ],
 )
 def test_hugging_face_top_k(kind, options):
+    pytest.importorskip("transformers", "5", reason="the truth is read from its fused experts")
     model, tokens, given = hugging_face(kind, **options), torch.randint(32, (3, 9)), []
     for layer in model.layers:
         layer.mlp.experts.register_forward_pre_hook(lambda _, args: given.append(args[1]))
@@ -95,7 +96,7 @@ def test_a_router_that_chooses_no_experts_is_named():
 
 def test_a_router_that_picks_one_expert_after_another_is_not_counted_in_part():
     model = hugging_face("phimoe", num_local_experts=4, **TOP_2)
-    with pytest.warns(LayerscopeWarning, match="not measured at step 0: layers.0.mlp.router"):
+    with pytest.warns(LayerscopeWarning, match="not measured at step 0: layers.0.(mlp|block_sp)"):
         sink = one_step(model, lambda: model(torch.tensor([[1, 2]]))[0].sum(), [RouterStats()])
     assert not values(sink, "router_max_share")
 

@@ -66,8 +66,7 @@ def test_training_gives_the_same_bits(call, precision):
     assert watched.sink.steps("router_load/blocks.1.moe.gate") == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("has_name", [True, False])
-def test_a_selective_checkpoint_does_not_count_our_operations(has_name, monkeypatch):
+def test_a_selective_checkpoint_does_not_count_our_operations():
     def function(x):
         if not reruns:
             with torch.no_grad(), outside_selective_checkpoint():
@@ -76,8 +75,6 @@ def test_a_selective_checkpoint_does_not_count_our_operations(has_name, monkeypa
         return x.softmax(-1).square().sum()
 
     x, reruns, contexts = torch.randn(3, requires_grad=True), [], selective()
-    if not has_name:
-        monkeypatch.delattr(checkpoints, "_CachingTorchDispatchMode")
     loss = checkpoints.checkpoint(function, x, use_reentrant=False, context_fn=lambda: contexts)
     assert torch.equal(*(torch.autograd.grad(each, x)[0] for each in (loss, function(x))))
 

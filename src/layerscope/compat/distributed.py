@@ -21,6 +21,11 @@ def flat_parameter(wrapper: nn.Module) -> tuple[Tensor, list[Tensor]] | None:
     return None if flat is None else (flat, list(getattr(flat, "_params", None) or ()))
 
 
+def running_ddp() -> nn.Module | None:
+    """The DistributedDataParallel whose `forward` is running, as torch notes for its compiler."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
 def communication_hooks(wrapper: nn.Module) -> list[str]:
     """The names of a DistributedDataParallel's hooks. Without the list, none is seen."""
     hooks = getattr(wrapper, "_comm_hooks", ())

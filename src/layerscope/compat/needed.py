@@ -26,6 +26,7 @@ NEEDED: dict[str, list[str]] = {
         "nn.Module()._parameters",
         "nn.Module._call_impl",
         "nn.Module._compiled_call_impl",
+        "nn.parallel.DistributedDataParallel._active_ddp_module",
         "utils._python_dispatch.TorchDispatchMode",
         "utils._python_dispatch._get_current_dispatch_mode_stack",
         "utils._python_dispatch._pop_mode_temporarily",

@@ -18,7 +18,6 @@ from layerscope.diagnostics.readers.layer_units import LayerUnits, Link
 from layerscope.diagnostics.readers.raw_inputs import RawInputs
 from layerscope.diagnostics.readers.unregistered import LooseParameters
 from layerscope.hooks.names import named_modules
-from layerscope.hooks.replication import Replication
 from layerscope.hooks.selection import Selection
 from layerscope.readings.attention import AttentionLayers
 from layerscope.readings.functions import FunctionReader
@@ -80,13 +79,12 @@ class Gatherer:
         self._links: dict[str, Link] = {}
         self._marks: list[weakref.ref[GraphMark]] = []
         self._equal: set[str] = set()
-        self._replication = Replication()
         self._multiple: int | None = None
         self._seen: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         """A probe may be pickled, and weak references cannot."""
-        return {**vars(self), "_marks": [], "_replication": Replication()}
+        return {**vars(self), "_marks": []}
 
     def plan(self, step: Step, *, with_clipped: bool) -> None:
         self._readings = step.weights(View()), step.gradients(View()), step.updates(View())
@@ -99,7 +97,7 @@ class Gatherer:
         step.reader(KeptGraphs).marks.update(self._marks)
         step.reader(EqualUnits).suspects.update(self._equal)
         if self._compares:
-            step.reader(Replicas).replication = self._replication
+            step.reader(Replicas)
 
     def completed(self, evidence: Evidence, step: Step) -> Evidence:
         """With all that only a sampled step shows."""

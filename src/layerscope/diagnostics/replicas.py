@@ -37,7 +37,8 @@ class ReplicasDiffer(Rule):
             "same updates: the same rate, clipping and skipped steps."
             if promised
             else "That is as it should be for local steps, or for a model of each rank's own. "
-            "Otherwise, see to it that the gradients are averaged in each step."
+            "Otherwise, see to it that the gradients are averaged in each step: call a "
+            "DistributedDataParallel wrapper, and not the model inside it."
         )
         return Suspicion(
             name,

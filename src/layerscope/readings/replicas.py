@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import nn
 
-from layerscope.hooks.replication import Replication
+from layerscope.compat.distributed import running_ddp
+from layerscope.hooks.replication import promised_by
+from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Sum, Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import Later, SummaryBatch
@@ -33,8 +36,8 @@ class Replica:
 class Replicas(Reader):
     """`found` is empty unless several ranks have met. Their moments travel with the step's sums.
 
-    Attributes:
-        replication: Which weights are meant to be the same, which the probe sets.
+    A model has no link back to its DistributedDataParallel. So that wrapper is known only if it was
+    given, or if it calls the model in this step.
     """
 
     name = "the ranks' weights"
@@ -42,8 +45,12 @@ class Replicas(Reader):
     def __init__(self, step: "Step") -> None:
         super().__init__(step)
         self.found: dict[str, Replica] = {}
-        self.replication = Replication()
         self._weights: Later = dict
+        root = step.target.model if step.target.root is None else step.target.root
+        self._wrappers: set[nn.Module | None] = set(root.modules())
+        subscription = step.hooks.subscribe(Listener)
+        subscription.on_inputs = lambda *_: self._wrappers.add(running_ddp())
+        step.hooks.watch(subscription, {})
 
     def before_first_update(self, batch: SummaryBatch) -> None:
         pieces = self.step.pieces(self.step.parameters())
@@ -52,7 +59,7 @@ class Replicas(Reader):
     @quietly
     def conclude(self) -> Tree:
         parameters, summaries = self.step.parameters(), self._weights()
-        promised = self.replication.promised()
+        promised = promised_by(self._wrappers)
         moments = np.array([(s.mean, s.std) for s in summaries.values()]).reshape(-1, 2)
         table = np.column_stack([np.ones(len(moments)), moments, np.square(moments)])
         names = tuple((name, summary.numel) for name, summary in summaries.items())
