@@ -162,7 +162,7 @@ def test_the_mode_stays_off_around_and_between_compiled_graphs():
     backend, modes = Backend(), []
     model = nn.ModuleList([Rotating(), Broken(), Block()])
 
-    @torch.compile(backend="eager")
+    @partial(torch.compile, backend="eager")  # Lightning 2.2 breaks the plain decorator
     def broken(x):
         for layer in [model[1]]:
             torch._dynamo.graph_break()
