@@ -59,7 +59,8 @@ def ours(stack: ExitStack, training: Training, sink: object) -> Work:
         probe.strict = True
     monitor = layerscope.watch(training.model, training.optimizer, chosen, [sink])
     stack.enter_context(monitor)
-    return lambda: (training.step(), monitor.step(), monitor.flush())
+    sent = sink._outbox.wait if isinstance(sink, sinks.WandB) else lambda: None  # by its thread
+    return lambda: (training.step(), monitor.step(), monitor.flush(), sent())
 
 
 def wandb_watch(run: "wandb.Run", training: Training) -> Work:

@@ -12,58 +12,7 @@ from layerscope.sinks import WandB
 from tests.support.frames import sampled
 from tests.support.wandb_runs import offline_run, read_run, syncing_run
 
-LOG = wandb_run.Run._log
 STEPS = 6
-
-
-def added(self, data, step=None, commit=None, note=None):
-    LOG(self, data, step, commit)
-
-
-def required(self, note, data, step=None, commit=None):
-    LOG(self, data, step, commit)
-
-
-def renamed(self, values, at=None, close=None):
-    LOG(self, values, at, close)
-
-
-def reordered(self, commit=None, step=None, data=None):
-    LOG(self, data, step, commit)
-
-
-def positional(self, data, step=None, commit=None, /):
-    LOG(self, data, step, commit)
-
-
-def unnamed(self, *args, **kwargs):
-    LOG(self, *args, **kwargs)
-
-
-# A `_log`, how W&B's `log` would call it, and whether the sink can still listen.
-CHANGES = {
-    "unchanged": (LOG, lambda run, d, s, c: run._log(data=d, step=s, commit=c), True),
-    "added": (added, lambda run, d, s, c: run._log(d, s, c, note="given"), True),
-    "reordered": (reordered, lambda run, d, s, c: run._log(c, s, d), True),
-    "required": (required, lambda run, d, s, c: run._log("given", d, s, c), False),
-    "renamed": (renamed, lambda run, d, s, c: run._log(values=d, at=s, close=c), False),
-    "positional": (positional, lambda run, d, s, c: run._log(d, s, c), False),
-    "unnamed": (unnamed, lambda run, d, s, c: run._log(d, s, c), False),
-    "removed": (None, LOG, False),
-}
-
-
-def change_log(monkeypatch, change):
-    private, call, _ = CHANGES[change]
-
-    def log(self, data, step=None, commit=None):
-        call(self, data, step, commit)
-
-    monkeypatch.setattr(wandb_run.Run, "log", log)
-    if private is None:
-        monkeypatch.delattr(wandb_run.Run, "_log")
-    else:
-        monkeypatch.setattr(wandb_run.Run, "_log", private)
 
 
 class Without:
@@ -96,39 +45,6 @@ def assert_stored(losses):
     stored = read_run("run")
     assert stored.scalars("loss") == losses
     assert stored.scalars("norm") == {step: step + 0.5 for step in range(STEPS)}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_log_costs_no_row_of_either_side(change, monkeypatch):
-    change_log(monkeypatch, change)
-    with offline_run("run") as run:
-        train(WandB())
-        wandb.log({"loss": 9}, step=2)
-        assert ("_log" in vars(run)) == CHANGES[change][2]
-    assert_stored({0: 2, 1: 5, 2: 9})
-
-
-def test_a_new_argument_and_a_result_are_passed_on(monkeypatch):
-    def log(self, data, step=None, commit=None, *, note=None):
-        LOG(self, data, step, commit)
-        return note
-
-    monkeypatch.setattr(wandb_run.Run, "_log", log)
-    with offline_run("run") as run:
-        WandB().begin(Position(0, 0))
-        assert run._log({"loss": 1}, 3, note="theirs") == "theirs"
-    assert read_run("run").scalars("loss") == {3: 1}
-
-
-def test_a_wrong_call_gets_wandbs_own_error():
-    with offline_run("run") as run:
-        with pytest.raises((TypeError, ValueError)) as without_us:  # it depends on the release
-            run.log([1])
-        WandB().begin(Position(0, 0))
-        with pytest.raises(without_us.type, match="must be passed a dictionary"):
-            run.log([1])
-        with pytest.raises(TypeError, match=r"_log\(\) got an unexpected keyword"):
-            run._log({}, unknown=1)
 
 
 @pytest.mark.parametrize("name", ["_teardown_hooks", "_is_finished"])

@@ -101,7 +101,10 @@ def test_a_named_run_in_another_store_survives_pickling():
     sink = MLflow(new_run(other), tracking_uri=other)
     with mlflow.start_run() as active:
         sink.write(sampled(0))
-        pickle.loads(pickle.dumps(sink)).write(sampled(1))
+        copy = pickle.loads(pickle.dumps(sink))
+        sink.close()
+        copy.write(sampled(1))
+        copy.close()
     assert Run(sink.run_id, other).scalars("norm") == {0: 0.5, 1: 1.5}
     assert Run(sink.run_id, other).status == "RUNNING"
     assert not Run(active.info.run_id).metrics
@@ -145,6 +148,15 @@ def test_odd_tags_stay_apart_and_inside_the_run():
     assert stored.metrics["a1"] == ODD_TAGS.index("a1")
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_file_store_keeps_a_tag_that_is_also_a_folder(order):
+    records = (Scalar("steps/loss", 1.0), Scalar("steps/loss/0", 2.0))[::order]
+    stored = written(Frame(0, records), Frame(1, records))
+    assert stored.scalars(records[0].tag) == dict.fromkeys([0, 1], records[0].value)
+    (other,) = set(stored.metrics) - {records[0].tag}
+    assert stored.scalars(other) == dict.fromkeys([0, 1], records[1].value)
+
+
 def test_pictures_and_sounds():
     random = np.random.default_rng(0)
     pixels = {c: random.integers(0, 256, (5, 7, c), dtype=np.uint8) for c in (1, 3, 4)}
@@ -166,8 +178,10 @@ def test_texts_of_one_step_do_not_hide_each_other():
     with mlflow.start_run() as run:
         first, second = MLflow(), MLflow()
         first.write(Frame(3, (Text("text", AWKWARD_TEXT), Finding("dead", "fc", 3, "one"))))
+        first.flush()
         second.write(Frame(3, (Finding("dead", "head", 3, "two"),)))
         second.write(Frame(4, (Table("text", ("a", "b"), (("1", "2"),)),)))
+        second.close()
     stored = Run(run.info.run_id)
     assert stored.texts("text") == {3: AWKWARD_TEXT, 4: "a\tb\n1\t2"}
     assert stored.texts("diagnostics") == {
@@ -235,12 +249,14 @@ def test_from_lightning(uri):
 
 def test_lightnings_names_and_steps_stay_unless_two_tags_would_share_one(uri):
     logger = MLFlowLogger(tracking_uri=uri)
-    sink = loggers._sink_for(logger)
+    sink = loggers._sink_for(logger, 50)
     sink.write(Frame(9, (Scalar("top@5", -1.0),), axis=Axis("epoch", 1)))
+    sink.flush()
     stored = Run(logger.run_id)
     assert (stored.scalars("top5"), stored.scalars("epoch")) == ({9: -1.0}, {9: 1.0})
     for step in (10, 11):
         sink.write(Frame(step, tuple(Scalar(tag, 10 + i) for i, tag in enumerate(ODD_TAGS))))
+    sink.close()
     metrics = Run(logger.run_id).metrics
     assert sorted(metrics.values()) == [-1, 1, *range(10, 10 + len(ODD_TAGS))]
     assert metrics["a1"] == 10 + ODD_TAGS.index("a1")

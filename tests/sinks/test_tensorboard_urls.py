@@ -3,16 +3,19 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 from torch.utils.tensorboard import SummaryWriter
 
+from layerscope.errors import RecordsLost
 from layerscope.records import Position
-from layerscope.sinks import TensorBoard
+from layerscope.sinks import TensorBoard, outbox
 from layerscope.sinks.tensorboard import uploads
 from tests.support.frames import sampled
 
@@ -39,6 +42,8 @@ def _empty_bucket(monkeypatch):
     fsspec.register_implementation("bucket", Bucket, clobber=True)
     monkeypatch.setattr(Bucket, "store", {})
     monkeypatch.setattr(Bucket, "pseudo_dirs", [""])
+    # Files of one second are read in the order of their numbers as text, and "10" precedes "9".
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(0))
 
 
 def steps(tag, loader=None):
@@ -67,6 +72,7 @@ def test_the_owners_events_survive_too(given):
         sink = TensorBoard(writer if given == "writer" else URL)
         for step in (1, 2):
             sink.write(sampled(step))
+            sink.flush()
             writer.add_scalar("loss", 1.0, step)
         sink.close()
         writer.add_scalar("loss", 1.0, 3)
@@ -74,15 +80,38 @@ def test_the_owners_events_survive_too(given):
 
 
 def test_a_failed_upload_is_made_up_for(monkeypatch):
+    monkeypatch.setattr(outbox, "FIRST_PAUSE_SECONDS", 0.001)
     sink = TensorBoard(URL)
     sink.write(sampled(0))
+    sink.flush()
     with monkeypatch.context() as patch:
         patch.setattr(Bucket, "is_down", True)
         sink.write(sampled(1))
-        with pytest.raises(ConnectionError):
-            sink.flush()
+        sink.flush()
+    with pytest.raises(ConnectionError):
+        sink.write(sampled(2))
+    with pytest.raises(RecordsLost, match="The store is down"):
+        sink.close()
+    assert steps("norm") == [0, 1, 2]
+
+
+def test_training_never_touches_the_store(monkeypatch):
+    threads, opened = set(), Bucket._open
+
+    def noted(*args, **options):
+        threads.add(threading.current_thread())
+        return opened(*args, **options)
+
+    monkeypatch.setattr(Bucket, "_open", noted)
+    sink = TensorBoard(URL)
+    sink.begin(Position(2))
+    for step in (2, 3):
+        sink.write(sampled(step))
+        sink.flush()
     sink.close()
-    assert steps("norm") == [0, 1]
+    assert threads
+    assert threading.current_thread() not in threads
+    assert steps("norm") == [2, 3]
 
 
 def test_a_resume():
@@ -103,7 +132,9 @@ def test_a_writer_that_is_never_closed_is_uploaded_at_exit():
         fsspec.register_implementation("bucket", Bucket)
         atexit.register(lambda: print(steps("loss")))
         writer = SummaryWriter(URL)
-        TensorBoard(writer).write(sampled(0))
+        sink = TensorBoard(writer)
+        sink.write(sampled(0))
+        sink.flush()
         writer.add_scalar("loss", 1.0, 7)
         thread_of(writer)._queue.join()
     """

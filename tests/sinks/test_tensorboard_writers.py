@@ -1,6 +1,5 @@
 """The TensorBoard sink beside other people's writers, and when the disk fails."""
 
-import errno
 import shutil
 import signal
 import threading
@@ -11,7 +10,6 @@ from pathlib import Path
 import fsspec
 import pytest
 import tensorboardX
-from fsspec.implementations.memory import MemoryFileSystem
 from ignite.handlers import TensorboardLogger
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
@@ -20,7 +18,6 @@ from torch.utils.tensorboard import SummaryWriter
 from layerscope.compat import tensorboard as compat
 from layerscope.records import Artifact, Frame, Text
 from layerscope.sinks import TensorBoard
-from layerscope.sinks.tensorboard import uploads
 from tests.support.events import read_events
 from tests.support.frames import sampled
 
@@ -228,23 +225,3 @@ def test_an_fsspec_url(given, tmp_path):
     sink.writer.close()
     assert read_events("copy").steps("norm") == list(range(30))
     assert Path("copy/artifacts/file/30/a.txt").read_text() == "a"
-
-
-def test_a_failure_in_the_background_is_raised_later(tmp_path, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(threading, "excepthook", lambda failure: None)
-    monkeypatch.setattr(uploads, "PART_BYTES", 1)  # the writer's thread uploads each event
-    threads = set(threading.enumerate())
-    sink = TensorBoard(f"memory://{tmp_path.name}/logs")
-    sink.write(sampled(0))
-    sink.flush()
-    monkeypatch.setattr(MemoryFileSystem, "_open", refuse)
-    sink.write(sampled(1))
-    for call in (sink.flush, lambda: sink.write(sampled(2)), sink.close):
-        with pytest.raises(OSError, match="No space left"):
-            call()
-    for thread in set(threading.enumerate()) - threads:
-        thread.join(10)
-        assert not thread.is_alive()

@@ -6,15 +6,25 @@ import pickle
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import wandb
-from packaging.version import Version
 
-from layerscope.errors import LayerscopeWarning
-from layerscope.records import Artifact, Frame, Histogram, HParams, Image, Points, Scalar, Table
+from layerscope.errors import LayerscopeWarning, RecordsLost
+from layerscope.records import (
+    Artifact,
+    Frame,
+    Histogram,
+    HParams,
+    Image,
+    Points,
+    Position,
+    Scalar,
+    Table,
+)
 from layerscope.sinks import WandB
 from layerscope.sinks.wandb import history
 from tests.support.frames import sampled, small_graph, summary_of
@@ -113,21 +123,43 @@ def test_a_disabled_run_takes_everything_and_stores_nothing():
     assert not list(Path().rglob("*.json"))
 
 
-def test_our_failure_stays_out_of_the_users_call(monkeypatch):
+def test_what_wandb_refuses_is_counted(monkeypatch):
     def refuse(*args):
         raise OSError("No space left on device")
 
+    monkeypatch.setattr(history, "values_of", refuse)
     with offline_run("run") as run:
         sink = WandB()
         sink.write(sampled(0))
-        monkeypatch.setattr(history, "value_of", refuse)
-        run.log({"loss": 1.0})
+        sink.flush()
         with pytest.raises(OSError, match="No space left"):
-            sink.flush()
-        sink.write(sampled(1))
-        with pytest.warns(LayerscopeWarning, match="did not reach W&B: OSError: No space left"):
+            sink.write(sampled(1))
+        with pytest.raises(RecordsLost, match=r"2 records were lost, of step 0.*No space left"):
+            sink.close()
+        run.log({"loss": 1.0}, commit=False)
+        with pytest.warns(LayerscopeWarning, match=r"2 records were lost, of step 1.*No space"):
             run.finish()
     assert read_run("run").scalars("loss") == {0: 1.0}
+
+
+def test_training_does_not_wait_for_wandb(monkeypatch):
+    is_up, log = threading.Event(), wandb.sdk.wandb_run.Run.log
+
+    def stuck(*args, **kwargs):
+        assert threading.current_thread() is not threading.main_thread()
+        is_up.wait()
+        log(*args, **kwargs)
+
+    monkeypatch.setattr(wandb.sdk.wandb_run.Run, "log", stuck)
+    with offline_run("run"):
+        sink = WandB(counter="free")
+        sink.begin(Position())
+        for step in range(5):
+            sink.write(sampled(step))
+            sink.flush()
+        is_up.set()
+        sink.close()
+    assert list(read_run("run").scalars("norm")) == [0, 1, 2, 3, 4]
 
 
 def test_waiting_rows_survive_an_exception_and_no_finish(monkeypatch):
@@ -170,15 +202,6 @@ def test_what_is_kept_outside_the_history():
     assert [[c.path for c in a.manifest.contents] for a in stored.artifacts] == [["a.txt"]] * 2
 
 
-def test_an_offline_table_is_html_where_wandb_would_wait_for_its_server(monkeypatch):
-    monkeypatch.setattr(wandb, "__version__", "0.19.0")
-    stored = written(Table("t", ("a", "b"), (("1", "2"),)))
-    assert "<td>1</td><td>2</td>" in stored.html("t")[0]
-
-
-@pytest.mark.skipif(
-    Version(wandb.__version__) < Version("0.19.11"), reason="offline tables need W&B 0.19.11"
-)
 def test_a_table_is_one_of_wandbs_own():
     stored = written(Table("t", ("a", "b"), (("1", "2"),)))
     assert list(stored.values("t", "table-file")) == [0]

@@ -1,19 +1,16 @@
 """Sharing W&B's step counter: the user's rows must be those of a run without layerscope."""
 
 import random
-import tempfile
-from pathlib import Path
+from contextlib import suppress
 
 import pytest
 import wandb
 from ignite.engine import Engine, Events
 from ignite.handlers import WandBLogger
-from lightning.pytorch.loggers import WandbLogger
 
-from layerscope.errors import LayerscopeWarning
-from layerscope.records import Frame, Position, Scalar
-from layerscope.sinks import WandB
-from layerscope.sinks.wandb import backlog, scheduler
+from layerscope.errors import RecordsLost
+from layerscope.records import Finding, Frame, Position, Scalar
+from layerscope.sinks import WandB, outbox
 from tests.support.frames import sampled
 from tests.support.releases import skip_unless_ignite_can_log_to_wandb
 from tests.support.wandb_runs import offline_run, read_run
@@ -57,7 +54,8 @@ def their_rows(stored):
     return {key: row["_step"] for row in stored.rows for key in row if key.startswith("user")}
 
 
-def train(sink, habit, user_is_first=False, every=3):
+def train(sink, habit, user_is_first=False, every=3, *, in_turn=True):
+    """With `in_turn`, steps are so slow that the sink's thread keeps up."""
     calls = []
 
     def user(step):
@@ -71,35 +69,43 @@ def train(sink, habit, user_is_first=False, every=3):
             user(step)
         if step % every == 0:
             sink.write(sampled(step, step // EPOCH))
+        sink.advance(Position(step + 1, (step + 1) // EPOCH))
+        if in_turn:
+            sink._outbox.wait()
         if not user_is_first:
             user(step)
-        if at_epoch_end(step):
-            sink.advance(Position(step + 1, step // EPOCH + 1))
-            sink.flush()
     sink.finish(Position(STEPS, STEPS // EPOCH))
     sink.close()
     user(STEPS - 1)  # test metrics
     return rows_on_paper(calls)
 
 
-def assert_has_all_frames(stored, every=3):
-    steps = list(range(0, STEPS, every))
-    assert list(stored.scalars("norm").items()) == [(step, step + 0.5) for step in steps]
+def true_steps(stored):
+    """The steps that have arrived. Each must be at its own x-value, and in order."""
+    rows = [row for row in stored.rows if "norm" in row]
+    steps = [row["layerscope/step"] for row in rows]
+    assert [row["norm"] for row in rows] == [step + 0.5 for step in steps]
     assert [edges[0] for _, edges in stored.histograms("weights").values()] == steps
+    assert steps == sorted(steps)
+    return steps
 
 
 @pytest.mark.parametrize("habit", HABITS)
-@pytest.mark.parametrize(("user_is_first", "step_key"), [(True, None), (False, KEY)])
-def test_no_row_is_lost_or_moved(habit, user_is_first, step_key):
-    with offline_run("run"):
-        expected = train(WandB(step_key=step_key), HABITS[habit], user_is_first)
+@pytest.mark.parametrize("user_is_first", [True, False])
+def test_no_row_is_lost_or_moved(habit, user_is_first):
+    with offline_run("run") as run:
+        expected = train(WandB(), HABITS[habit], user_is_first)
+        assert not {"log", "_log"} & set(vars(run))
     stored = read_run("run")
     assert their_rows(stored) == expected
-    assert_has_all_frames(stored)
+    steps = true_steps(stored)
+    assert (steps[0], steps[-1]) == (0, 57)
+    if habit not in ("step=epoch", "step=epoch, every step", "bare, each epoch", "commit=False"):
+        assert steps == list(range(0, STEPS, 3))  # the user has rows enough, or next to none
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_mixture_of_calls(seed):
+def test_any_mixture_of_calls_while_the_sinks_thread_runs(seed):
     rng = random.Random(seed)
 
     def habit(step):
@@ -108,14 +114,34 @@ def test_any_mixture_of_calls(seed):
         return [rng.choice(steps) | rng.choice(commits) for _ in range(rng.choice([0, 0, 1, 2]))]
 
     with offline_run("run"):
-        expected = train(WandB(), habit, every=1)
+        expected = train(WandB(), habit, every=1, in_turn=False)
     stored = read_run("run")
     assert their_rows(stored) == expected
-    assert_has_all_frames(stored, every=1)
+    assert true_steps(stored)[-1] == STEPS - 1
+
+
+def test_a_user_who_logs_by_epoch_sees_recent_values_and_is_told_once(capsys):
+    with offline_run("run"):
+        train(WandB(), HABITS["bare, each epoch"], every=1)
+    carried = [row["layerscope/step"] for row in read_run("run").rows if "user5" in row]
+    assert carried == [50]
+    assert capsys.readouterr().err.count('counter="free"') == 1
+
+
+def test_a_finding_is_not_dropped_for_a_later_one():
+    with offline_run("run") as run:
+        sink = WandB()
+        for step in range(100):
+            findings = [Finding("dead", "fc", step, "so")] * (step in (62, 64))
+            sink.write(Frame(step, (Scalar("norm", 1.0), *findings)))
+            if step % 20 == 19:
+                sink.flush()
+                run.log({"user": 1})
+    assert list(read_run("run").texts("diagnostics")) == [62, 64]
 
 
 @pytest.mark.parametrize("user_is_first", [True, False])
-def test_beside_ignites_logger_rows_stand_at_their_iteration(user_is_first):
+def test_beside_ignites_logger(user_is_first):
     skip_unless_ignite_can_log_to_wandb()
     with offline_run("run") as run:
         engine, sink = Engine(lambda engine, batch: 1.0), WandB()
@@ -134,150 +160,70 @@ def test_beside_ignites_logger_rows_stand_at_their_iteration(user_is_first):
         assert run.step == 8
     stored = read_run("run")
     assert list(stored.scalars("train/output")) == [4, 8]
-    assert [(r["_step"], r["norm"]) for r in stored.rows] == [(i, i + 0.5) for i in range(1, 11)]
+    assert true_steps(stored) == list(range(1, 11))
 
 
-def lightning(log_every, every, steps, extra=lambda run, step: None):
-    """The stored run, and W&B's counter at the end of training."""
-    settings = wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True)
-    logger = WandbLogger(save_dir=Path.cwd(), offline=True, settings=settings)
-    with logger.experiment as run:
-        sink = WandB(run, step_key=KEY)
-        sink.begin(Position())
-        for step in range(steps):
-            if step == 0 or (step + 1) % every == 0:
-                sink.write(sampled(step, step // 100))
-            if (step + 1) % log_every == 0:
-                logger.log_metrics({"loss": step}, step)
-            extra(run, step)
-        counter = run.step
-        sink.finish(Position(steps))
-    stored = read_run(".")
-    assert stored.scalars("loss") == {s: s for s in range(log_every - 1, steps, log_every)}
-    assert stored.scalars("norm") == {s: s + 0.5 for s in (0, *range(every - 1, steps, every))}
-    return stored, counter
-
-
-@pytest.mark.parametrize(("log_every", "every"), [(1, 1), (50, 50), (50, 2), (1, 50), (100, 10)])
-def test_beside_lightnings_logger_rows_are_live_and_carry_its_key(log_every, every):
-    stored, counter = lightning(log_every, every, 300)
-    assert counter == len(stored.rows)
-    assert all(row[KEY] == row["layerscope/step"] for row in stored.rows if "norm" in row)
-
-
-def test_the_first_steps_wait_for_rows_with_their_own_value_of_lightnings_key():
-    stored, _ = lightning(3, 2, 24)
-    rows = [row for row in stored.rows if "norm" in row]
-    assert [row[KEY] for row in rows] == [row["layerscope/step"] for row in rows]
-
-
-def test_lightning_with_a_late_picture_at_the_global_step():
-    def picture(run, step):
-        if step == 99:
-            run.log({"val": 1})
-            run.log({"user": 1}, step=100)
-
-    stored, _ = lightning(5, 1, 120, picture)
-    assert their_rows(stored) == {"user": 100}
-
-
-def test_lightning_with_a_row_each_epoch_and_step_set_to_the_epoch():
-    def epoch_end(run, step):
-        if step % 100 == 99:
-            run.log({f"user{step // 100}": 1}, step=step // 100 + 1)
-
-    stored, _ = lightning(100, 10, 300, epoch_end)
-    assert their_rows(stored) == {"user0": 1, "user1": 2, "user2": 3}
-
-
-def test_a_row_without_lightnings_key_keeps_the_value_that_it_would_have_got():
-    def bare(run, step):
-        if step == 190:
-            run.log({"user": 1}, commit=False)
-        if step == 195:
-            run.log({"more": 1})
-
-    stored, _ = lightning(50, 2, 200, bare)
-    assert stored.scalars("user") == stored.scalars("more") == {149: 1}
+def test_with_a_step_key_rows_are_live_and_carry_it():
+    with offline_run("run") as run:
+        train(WandB(step_key=KEY), HABITS["silent"])
+        assert run.step == 20
+    stored = read_run("run")
+    assert [row[KEY] for row in stored.rows] == true_steps(stored) == list(range(0, STEPS, 3))
 
 
 @pytest.mark.parametrize(("counter", "rows"), [("step", [0, 50, 100]), ("free", [0, 1, 2])])
 def test_a_stated_convention_is_live_from_the_start(counter, rows):
     with offline_run("run") as run:
         sink = WandB(counter=counter)
-        sink.begin(Position())
         for step in (0, 50, 100):
             sink.write(sampled(step))
-        sink.advance(Position(101))
+        sink.flush()
         assert run.step >= rows[-1]
     assert [row["_step"] for row in read_run("run").rows] == rows
 
 
 @pytest.mark.parametrize("habit", [name for name in HABITS if name.startswith("step=iteration")])
-def test_a_stated_step_convention_spares_the_users_rows(habit):
+@pytest.mark.parametrize("user_is_first", [True, False])
+def test_a_stated_step_convention_spares_the_users_rows(habit, user_is_first):
     with offline_run("run"):
-        expected = train(WandB(counter="step"), HABITS[habit], user_is_first=True)
+        expected = train(WandB(counter="step"), HABITS[habit], user_is_first)
     stored = read_run("run")
     assert their_rows(stored) == expected
-    assert_has_all_frames(stored)
+    assert true_steps(stored) == list(range(0, STEPS, 3))
 
 
-def test_two_sinks_share_the_rows_and_the_users_key_wins():
+def test_two_sinks_on_one_run_do_not_mix_their_steps():
     with offline_run("run") as run:
         first, second = WandB(), WandB(run)
         for step in range(3):
             first.write(sampled(step))
-            second.write(Frame(step, (Scalar("other", 1.0), Scalar("loss", -1.0))))
+            second.write(Frame(10 + step, (Scalar("other", 10.0 + step),)))
             run.log({"loss": 2.0}, step=step)
     stored = read_run("run")
-    rows = [(row["_step"], row["norm"], row["other"], row["loss"]) for row in stored.rows]
-    assert rows == [(step, step + 0.5, 1.0, 2.0) for step in range(3)]
-    assert stored.axis("loss") == "_step"
+    assert true_steps(stored) == [0, 1, 2]
+    assert stored.scalars("other") == {10: 10.0, 11: 11.0, 12: 12.0}
+    assert stored.scalars("loss") == dict.fromkeys(range(3), 2.0)
 
 
-def test_a_first_call_after_training_is_moved_but_not_lost():
+def test_a_first_call_after_training_keeps_its_step():
     with offline_run("run") as run:
         train(WandB(), HABITS["silent"])
-        assert run.step == 58
-        with pytest.warns(LayerscopeWarning, match="step=6 came after.*52 steps further"):
-            run.log({"user0": 1}, step=6)
+        run.log({"user0": 1}, step=0)
         run.log({"user1": 1}, step=7)
-    assert their_rows(read_run("run")) == {"user0": 58, "user1": 59}
+    assert their_rows(read_run("run")) == {"user0": 0, "user1": 7}
 
 
-def test_rows_wait_on_disk_and_leave_nothing_there(monkeypatch):
-    Path("temporary").mkdir()
-    monkeypatch.setattr(backlog, "MOST_MEMORY_BYTES", 1000)
+def test_too_many_waiting_rows_are_thinned_and_counted(monkeypatch):
+    monkeypatch.setattr(outbox, "MOST_BYTES", 20_000)
     with offline_run("run"):
-        monkeypatch.setattr(tempfile, "tempdir", str(Path("temporary").absolute()))
-        expected = train(WandB(), HABITS["step=epoch"], every=3)
-        assert list(Path("temporary").glob("layerscope-*/*"))
-    assert not list(Path("temporary").glob("layerscope-*"))
-    assert their_rows(read_run("run")) == expected
-    assert_has_all_frames(read_run("run"))
-
-
-def test_a_full_backlog_is_thinned_with_one_warning(monkeypatch):
-    monkeypatch.setattr(backlog, "MOST_BYTES", 3000)
-    with offline_run("run"), pytest.warns(LayerscopeWarning, match="some are dropped") as caught:
-        expected = train(WandB(), HABITS["step=epoch"], every=1)
-    stored = read_run("run")
-    assert len(caught) == 1
-    assert their_rows(stored) == expected
-    steps = list(stored.scalars("norm"))
-    assert 10 < len(steps) < 30
-    assert steps == sorted(steps)
-
-
-def test_a_silent_user_loses_nothing_to_a_full_backlog(monkeypatch):
-    monkeypatch.setattr(backlog, "MOST_BYTES", 1000)
-    with offline_run("run"):
-        train(WandB(), HABITS["silent"])
-    assert_has_all_frames(read_run("run"))
-
-
-def test_a_long_wait_is_explained_once(monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", -1.0)
-    with offline_run("run"), pytest.warns(LayerscopeWarning, match='counter="step"') as caught:
-        train(WandB(), HABITS["silent"])
-    assert len(caught) == 1
+        sink = WandB()
+        for step in range(STEPS):
+            with suppress(BufferError):
+                sink.write(sampled(step))
+            sink.flush()
+        with pytest.raises(RecordsLost, match="thinned") as caught:
+            sink.close()
+    steps = true_steps(read_run("run"))
+    assert 10 < len(steps) < 25
+    assert (steps[0], steps[-1]) == (0, STEPS - 1)
+    assert str(caught.value).startswith(f"{2 * (STEPS - len(steps))} records were lost")

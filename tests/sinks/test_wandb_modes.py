@@ -15,22 +15,20 @@ HABITS = {
     "step=iteration": lambda s: {"step": s},
     "step=examples": lambda s: {"step": 32 * s},
     "step=epoch": lambda s: {"step": s // 4},
-    "step=iteration, open": lambda s: {"step": s, "commit": s % 4 == 3},
     "bare": lambda s: {},
 }
 
 
 @each_mode
 @pytest.mark.parametrize("counter", ["auto", "step"])
-def test_a_silent_user_sees_every_step_live(start, counter):
+def test_no_row_waits_for_the_runs_end(start, counter):
     with start("run") as run:
         sink = WandB(run, counter=counter)
         sink.begin(Position())
         for step in range(0, STEPS, 2):
             sink.write(sampled(step))
-        sink.advance(Position(STEPS))
-        run.log({"end": 1})
         sink.close()
+        run.log({"end": 1})
     rows = [(row.get("layerscope/step"), row.get("norm")) for row in read_run("run").rows]
     assert rows == [(0, 0.5), (2, 2.5), (4, 4.5), (6, 6.5), (None, None)]
 
@@ -49,8 +47,7 @@ def test_both_sides_keep_all_their_values(start, habit):
     stored = read_run("run")
     assert stored.scalars("norm") == {step: step + 0.5 for step in range(STEPS)}
     theirs = [[key for key in row if key.startswith(("user", "test"))] for row in stored.rows]
-    sizes = [4, 4, 1] if "open" in habit else [1] * (STEPS + 1)
-    assert [len(keys) for keys in theirs if keys] == sizes
+    assert [len(keys) for keys in theirs if keys] == [1] * (STEPS + 1)
 
 
 @pytest.mark.skipif(Version(wandb.__version__) < Version("0.19.10"), reason="needs create_new")

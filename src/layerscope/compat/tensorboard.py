@@ -39,7 +39,7 @@ class TorchParts:
 
     def __init__(self, thread: Any) -> None:
         self.thread = thread
-        self.queue = thread._queue  # shows what is unwritten, and carries events for a URL
+        self.queue = thread._queue  # shows what is unwritten
         self._records = thread._record_writer
         self.stream = self._records._writer
         self.flush: Callable[[], None] = self._records.flush

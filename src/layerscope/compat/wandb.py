@@ -1,62 +1,8 @@
-"""The private names of a W&B run. W&B has no public way to watch one run."""
+"""The private names of a W&B run."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
-
-
-@dataclass(frozen=True)
-class LogCall:
-    """A log call of the user's. `send(data, step)` makes it, with its other arguments as given."""
-
-    data: Mapping[str, Any]
-    step: int | None
-    commit: bool | None
-    send: Callable[[Mapping[str, Any], int | None], None]
-
-
-def intercept_log(run: Any, listener: Callable[[LogCall], None]) -> Callable[..., None] | None:
-    """Hand this run's log calls to `listener`, and return a log function that it does not hear.
-
-    Reason: only the user's calls show which rows are free. `wandb.log` is bound to `run.log` once
-    and for all, but that looks up `_log` on every call, so `_log` is what gets replaced.
-
-    Fallback: None, with the run untouched, unless `_log` takes `data`, `step` and `commit` by name
-    and needs nothing else. Rows then wait for the run's end.
-    """
-    try:
-        original = run._log
-        signature = inspect.signature(original)
-        understood = signature.bind(data={}, step=None, commit=None).arguments
-    except (AttributeError, TypeError, ValueError):
-        return None
-    if set(understood) != {"data", "step", "commit"}:  # some went into a `**kwargs`
-        return None
-
-    def heard(*args: Any, **kwargs: Any) -> Any:
-        try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError:
-            return original(*args, **kwargs)
-        given = bound.arguments
-        if not isinstance(given.get("data"), Mapping):
-            return original(*args, **kwargs)
-        result = None
-
-        def send(data: Mapping[str, Any], step: int | None) -> None:
-            nonlocal result
-            given["data"] = data
-            if step is not None:
-                given["step"] = step
-            result = original(*bound.args, **bound.kwargs)
-
-        listener(LogCall(given["data"], given.get("step"), given.get("commit"), send))
-        return result
-
-    run._log = heard
-    return lambda data, **placement: original(data=data, **placement)
 
 
 def call_before_finish(wandb: ModuleType, run: Any, callback: Callable[[], None]) -> bool:
@@ -96,7 +42,7 @@ def ignores_steps(wandb: ModuleType, run: Any) -> bool:
 def is_finished(run: Any) -> bool:
     """Whether `finish` was called.
 
-    Reason: rows that wait for a finished run would be lost unseen, and only `_is_finished` tells.
+    Reason: only `_is_finished` tells that it is time to look for the next run.
 
     Fallback: False. W&B then raises its own error when the next row is logged.
     """

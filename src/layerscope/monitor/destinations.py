@@ -15,6 +15,7 @@ from layerscope.probes.base import Probe, opaque
 from layerscope.records import Frame, Position
 from layerscope.sinks.base import Sink
 from layerscope.sinks.run_folder import TurnedAway
+from layerscope.sinks.wandb.sink import UnnamedWandB
 
 F = TypeVar("F", bound=sinks.RunFolder)
 
@@ -115,9 +116,8 @@ class Report(Probe):
 
 
 def unnamed_sinks() -> list[Sink]:
-    """For a user who names no sink: TensorBoard files, and the W&B run if one is active."""
-    run = getattr(sys.modules.get("wandb"), "run", None)
-    return [FallbackTensorBoard(), *([] if run is None else [sinks.WandB(run)])]
+    """For a user who names no sink: TensorBoard files, and a W&B run if there is or will be one."""
+    return [FallbackTensorBoard(), UnnamedWandB()]
 
 
 def run_folders(

@@ -1,4 +1,4 @@
-"""A tally of the records that never reached the disk."""
+"""A tally of the records that never reached the disk, or a service."""
 
 from pathlib import Path
 
@@ -23,15 +23,15 @@ class Losses:
         if records:
             self._steps.add(step)
 
-    def message(self, folder: Path) -> str | None:
+    def message(self, place: Path | str) -> str | None:
         if not self._causes:
             return None
         causes = ". ".join(self._causes.values())
         if not self._records:
-            return f"The last changes to {folder} were lost. {causes}."
+            return f"The last changes to {place} were lost. {causes}."
         first, last = min(self._steps), max(self._steps)
         steps = f"{len(self._steps):,} steps from {first} to {last}"
         return (
             f"{self._records:,} {'record was' if self._records == 1 else 'records were'} lost, of "
-            f"{f'step {first}' if first == last else steps}, and never reached {folder}. {causes}."
+            f"{f'step {first}' if first == last else steps}, and never reached {place}. {causes}."
         )

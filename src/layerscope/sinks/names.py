@@ -3,9 +3,6 @@
 import hashlib
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,23 +29,17 @@ def heat_map(record: Matrix) -> NDArray[np.uint8]:
     return draw_matrix(replace(record, row_labels=rows, column_labels=columns))
 
 
-@contextmanager
-def uploadable(source: Path) -> Iterator[Path]:
-    """A file or folder itself; or a copy, if a name in it has bytes that are not UTF-8."""
+def copy_into(folder: Path, source: Path) -> Path:
+    """Copy a file or a folder, and return the copy. Bytes that are not UTF-8 leave its names."""
     source = Path(os.path.abspath(source))
     source.stat()  # raises if it is missing
-    names = [path.relative_to(source.parent).as_posix() for path in (source, *source.rglob("*"))]
-    if all(name == encodable(name) for name in names):
-        yield source
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        for name in names:
-            original, copy = source.parent / name, Path(folder, _percent_encoded(name))
-            if original.is_dir():
-                copy.mkdir()
-            elif original.is_file():
-                shutil.copyfile(original, copy)
-        yield Path(folder, _percent_encoded(source.name))
+    originals = [source, *source.rglob("*")]  # listed first, since it may hold `folder` itself
+    for original in originals:
+        copy = folder / _percent_encoded(original.relative_to(source.parent).as_posix())
+        (copy if original.is_dir() else copy.parent).mkdir(parents=True, exist_ok=True)
+        if original.is_file():
+            shutil.copyfile(original, copy)
+    return folder / _percent_encoded(source.name)
 
 
 def _percent_encoded(name: str) -> str:

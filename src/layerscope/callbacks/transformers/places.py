@@ -1,40 +1,53 @@
 """Sinks for the places that a Trainer's `report_to` names."""
 
+import math
 import os
+import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from layerscope import sinks
 from layerscope.compat.frameworks import trial_folder
 from layerscope.monitor.destinations import FallbackRunFolder, Report, run_folder
 from layerscope.probes import Probe
-from layerscope.records import Frame, Scalar
+from layerscope.records import Frame, Position
 from layerscope.sinks.base import Sink
+from layerscope.sinks.pace import EVERY_N_STEPS, PacedSink, scalars_of
 
 
-class ScalarIntegration:
-    """Any other of Hugging Face's reporting callbacks, for the scalars that all of them take."""
+class ScalarIntegration(PacedSink):
+    """Any other of Hugging Face's reporting callbacks, for the scalars that all of them take.
+
+    DVCLive and others count the calls of `on_log` as their step, so we make none. Our scalars are
+    added to the Trainer's own calls, for this callback alone: each tag's latest value, or its mean.
+    """
 
     limits_tags = True
 
-    def __init__(self, callback: Any, trainer: Any) -> None:
-        self._callback, self._trainer = callback, trainer
+    def __init__(self, callback: Any) -> None:
+        super().__init__(sys.maxsize)
+        self._callback = callback
+        self._scalars: dict[str, float] = {}
 
-    def write(self, frame: Frame) -> None:
-        scalars = {r.tag: r.value for r in frame.records if isinstance(r, Scalar)}
-        if scalars and frame.axis is None:
-            trainer = self._trainer
-            state = replace(trainer.state, global_step=frame.step)
-            self._callback.on_log(
-                trainer.args, state, trainer.control, logs=scalars, model=trainer.model
-            )
+    def begin(self, position: Position) -> None:
+        self._is_training = True
+        if "on_log" not in vars(self._callback):
+            self._callback.on_log = self._on_log
 
     def flush(self) -> None:
-        """The callback sends its values by itself."""
+        """Values can go only with the Trainer's next log. After training there is none."""
+        if not self._is_training and vars(self._callback).get("on_log") == self._on_log:
+            del self._callback.on_log
 
-    def close(self) -> None:
-        """The Trainer ends its own callbacks."""
+    def _send(self, frame: Frame) -> None:
+        if frame.axis is None:
+            self._scalars |= scalars_of(frame.records)
+
+    def _on_log(self, args: Any, state: Any, control: Any, logs: Any, **parts: Any) -> Any:
+        super().flush()
+        logs, self._scalars = self._scalars | logs, {}
+        callback = self._callback
+        return type(callback).on_log(callback, args, state, control, logs=logs, **parts)
 
 
 def sinks_for(trainer: Any, args: Any, state: Any, probes: Sequence[Probe]) -> list[Sink]:
@@ -42,7 +55,8 @@ def sinks_for(trainer: Any, args: Any, state: Any, probes: Sequence[Probe]) -> l
     if not state.is_world_process_zero:
         return []
     callbacks = [] if trainer is None else trainer.callback_handler.callbacks
-    made = [sink for each in callbacks if (sink := _sink_for(each, trainer)) is not None]
+    pace = _steps_between_logs(args, state)
+    made = [sink for each in callbacks if (sink := _sink_for(each, pace)) is not None]
     reports = [probe for probe in probes if isinstance(probe, Report)]
     if not reports or any(report.enabled and report.path is None for report in reports):
         made.append(run_folder(FallbackRunFolder, _folder_for(trainer, args), None, "."))
@@ -58,15 +72,21 @@ def _folder_for(trainer: Any, args: Any) -> str:
     return os.path.join(args.output_dir, "_layerscope", trial)
 
 
-def _sink_for(callback: Any, trainer: Any) -> Sink | None:
+def _steps_between_logs(args: Any, state: Any) -> int:
+    if args.logging_strategy == "epoch":
+        return math.ceil(state.max_steps / max(state.num_train_epochs, 1)) or 1
+    return int(state.logging_steps) or EVERY_N_STEPS
+
+
+def _sink_for(callback: Any, pace: int) -> Sink | None:
     kinds = [kind.__name__ for kind in type(callback).__mro__ if _is_integration(kind)]
     if "TensorBoardCallback" in kinds:
         return None if callback.tb_writer is None else sinks.TensorBoard(callback.tb_writer)
     if "WandbCallback" in kinds:
-        return sinks.WandB(step_key="train/global_step")
+        return sinks.WandB(step_key="train/global_step", every_n_steps=pace)
     if "MLflowCallback" in kinds:
-        return sinks.MLflow()
-    return ScalarIntegration(callback, trainer) if kinds else None
+        return sinks.MLflow(every_n_steps=pace)
+    return ScalarIntegration(callback) if kinds else None
 
 
 def _is_integration(kind: type) -> bool:

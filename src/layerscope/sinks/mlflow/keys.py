@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from layerscope.sinks.names import kept_apart
+from layerscope.sinks.names import kept_apart, with_hash
 
 _LONGEST_KEY = 250
 # The rest of a picture's file name takes about 100 of the 255 bytes.
@@ -26,3 +26,20 @@ def _fitted(tag: str, allowed: str, longest: int) -> str:
     if key != tag or len(key.encode()) > longest:
         key = key.encode()[: longest - len("-12345678")].decode(errors="ignore")
     return kept_apart(tag, key)
+
+
+class FilePaths:
+    """The file store keeps a metric in a file of its name, which cannot also be a folder."""
+
+    def __init__(self) -> None:
+        self._files: set[str] = set()
+        self._folders: set[str] = set()
+
+    def fitted(self, tag: str) -> str:
+        """The tag, or another name for the later one of a pair like `loss` and `loss/val`."""
+        parents = {tag[:end] for end, character in enumerate(tag) if character == "/"}
+        if tag in self._folders or parents & self._files:
+            return with_hash(tag, tag.replace("/", "_"))
+        self._files.add(tag)
+        self._folders |= parents
+        return tag

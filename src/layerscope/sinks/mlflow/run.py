@@ -1,11 +1,14 @@
 """Storing each kind of record in one MLflow run."""
 
+import os
 import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
 
 import numpy as np
 from mlflow import MlflowClient
@@ -17,8 +20,9 @@ from layerscope.pictures.encoding import wav_bytes
 from layerscope.pictures.points import draw_points
 from layerscope.records import Artifact, Audio, Frame, HParams, Image, Matrix, Points, Table
 from layerscope.runs.files import safe_name
-from layerscope.sinks.mlflow.keys import image_key_of, key_of
-from layerscope.sinks.names import heat_map, uploadable
+from layerscope.sinks.mlflow.keys import FilePaths, image_key_of, key_of
+from layerscope.sinks.names import heat_map
+from layerscope.sinks.pace import scalars_of
 from layerscope.sinks.texts import Passage, Passages, as_table, encodable, plain
 
 _FOLDER = "layerscope"
@@ -30,16 +34,44 @@ class RunWriter:
 
     def __init__(self, tracking_uri: str, run_id: str) -> None:
         self.id = run_id
-        self._client = MlflowClient(tracking_uri)
+        self._uri = tracking_uri
         self._passages = Passages()
+        self._paths = FilePaths() if urlparse(tracking_uri).scheme in ("", "file") else None
+        if self._paths is None:
+            # MLflow's retries would draw their jitter from Python's global generator, and from
+            # our thread, so that an outage would change the user's random numbers.
+            os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
 
-    def store_scalars(self, scalars: Mapping[str, float], x: int) -> None:
+    @cached_property
+    def _client(self) -> MlflowClient:
+        """Made by the thread that sends, since a database is connected to at once."""
+        return MlflowClient(self._uri)
+
+    def scalars_of(self, frame: Frame) -> dict[str, float]:
+        """The frame's scalars, under tags that this store can hold side by side."""
+        scalars = scalars_of(frame.records)
+        if self._paths is None:
+            return scalars
+        return {self._paths.fitted(tag): value for tag, value in scalars.items()}
+
+    def store_scalars(self, frames: list[Frame]) -> None:
         now = int(time.time() * 1000)
-        metrics = [Metric(key_of(tag), float(value), now, int(x)) for tag, value in scalars.items()]
-        self._client.log_batch(self.id, metrics)  # it splits what is too much for one request
+        metrics = [
+            Metric(key_of(tag), value, now, int(frame.x))
+            for frame in frames
+            for tag, value in self.scalars_of(frame).items()
+        ]
+        # It splits what is too much for one request.
+        self._client.log_batch(self.id, metrics, synchronous=True)
 
-    def store_others(self, frame: Frame) -> None:
+    def store_report(self, frames: list[Frame]) -> None:
+        match frames:
+            case [Frame(records=[Artifact(path=path)])]:
+                self._store_path(path)
+
+    def store_others(self, frames: list[Frame]) -> None:
         """All but the scalars. MLflow has no place for a histogram or a graph."""
+        (frame,) = frames
         x = int(frame.x)
         passages: list[Passage] = []
         for record in frame.records:
@@ -54,9 +86,9 @@ class RunWriter:
                     with tempfile.TemporaryDirectory() as folder:
                         file = Path(folder, f"{x}.wav")
                         file.write_bytes(wav_bytes(record.samples, record.sample_rate))
-                        self.store_path(file, "audio", safe_name(record.tag))
+                        self._store_path(file, "audio", safe_name(record.tag))
                 case Artifact():
-                    self.store_path(record.path, "artifacts", safe_name(record.tag), str(x))
+                    self._store_path(record.path, "artifacts", safe_name(record.tag), str(x))
                 case HParams():
                     self._store_parameters(record.values)
                     passages.append(as_table(record))
@@ -66,14 +98,13 @@ class RunWriter:
             text = "\n\n".join(map(_text, said))
             self._client.log_text(self.id, text, f"{_FOLDER}/texts/{safe_name(tag)}/{x}.txt")
 
-    def store_path(self, path: Path, *folders: str) -> None:
+    def _store_path(self, path: Path, *folders: str) -> None:
         """Copy a file or a folder, under its own name, into the run's artifacts."""
         place = "/".join([_FOLDER, *folders])
-        with uploadable(path.resolve()) as source:
-            if source.is_dir():
-                self._client.log_artifacts(self.id, str(source), f"{place}/{source.name}")
-            else:
-                self._client.log_artifact(self.id, str(source), place)
+        if path.is_dir():
+            self._client.log_artifacts(self.id, str(path), f"{place}/{path.name}")
+        else:
+            self._client.log_artifact(self.id, str(path), place)
 
     def _store_image(self, tag: str, pixels: NDArray[np.uint8], x: int) -> None:
         picture = Picture.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

@@ -7,7 +7,6 @@ own logging, or blocks every later call. So events go straight to the file, whos
 
 import errno
 import os
-import queue
 import sys
 import threading
 import time
@@ -92,22 +91,13 @@ class _TorchFile:
                 self._parts.replace_stream(Uploads(self._parts.stream, self.path))
             local_path = self.path if self._is_local else None
             self._parts.replace_write(_FramedWrite(self._parts.stream, local_path))
-        if len(events) > 1 and self._is_local:
+        if len(events) > 1:
             self._wait()
         for event in events:
-            self._append(event)
-
-    def _append(self, event: bytes) -> None:
-        self._check()
-        if self._is_local:
-            self._parts.write(event)
-            return
-        # A remote store is slow, so its events take the writer's bounded queue.
-        while True:
-            with suppress(queue.Full):
-                self._queue.put(event, timeout=0.1)
-                return
             self._check()
+            self._parts.write(event)
+        if self._is_local:
+            self._parts.flush()  # TensorFlow's own file class has a buffer
 
     def flush(self) -> None:
         self._wait()

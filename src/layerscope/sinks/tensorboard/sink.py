@@ -1,17 +1,23 @@
 """`TensorBoard`: records into the event file of a folder or of a borrowed writer."""
 
 import os
+import time
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from layerscope.records import Frame, Position
+from layerscope.sinks.outbox import Outbox, Send
 from layerscope.sinks.tensorboard.files import EventFile, file_of, newest_open_file, normalized
 
 if TYPE_CHECKING:
     from layerscope.sinks.tensorboard.encoder import Encoder
     from layerscope.sinks.tensorboard.resuming import Abandoned
+
+UPLOAD_SECONDS = 60.0
+_NOTHING = Frame(0, ())
 
 # A run has one graph and one text for a tag and step, so the sinks of a folder must pool theirs.
 _encoders: "WeakValueDictionary[Hashable, Encoder]" = WeakValueDictionary()
@@ -45,6 +51,9 @@ class TensorBoard:
         self._file: EventFile | None = None
         self._encoder: Encoder | None = None
         self._abandoned: Abandoned | None = None
+        self._outbox = Outbox(self._folder, _may_pass) if "://" in self._folder else None
+        self._is_training = False
+        self._uploaded = time.monotonic()
 
     @property
     def logdir(self) -> str:
@@ -63,47 +72,35 @@ class TensorBoard:
 
     def write(self, frame: Frame) -> None:
         """Store the frame's records. In a local folder they are in the file on return."""
-        if not frame.records:
-            return
-        if self._encoder is None:
-            # Importing TensorBoard's message classes is slow, and not every rank needs them.
-            from layerscope.sinks.tensorboard.encoder import Encoder
-
-            self._encoder = _encoders.setdefault(self.destination, Encoder(self._folder))
-        if self._abandoned is not None and (cut := self._abandoned.cut(frame)):
-            self._choose_file().append(*cut)
-        self._append(self._encoder.events(frame))
+        if frame.records:
+            self._hand_on(self._store, frame)
 
     def flush(self) -> None:
-        """Wait until all that was written is in the file, or raise the reason why it is not."""
-        if self._encoder is not None and (events := list(self._encoder.held_back())):
-            self._append(events)
-        if self._file is not None and self._file.is_open():
-            self._file.flush()
+        """Put all that was written into the file. During a run, it does not wait for a URL."""
+        self._hand_on(self._flush)
+        if self._outbox is not None and not self._is_training:
+            self._outbox.wait()
 
     def close(self) -> None:
         """Flush, and close the sink's own writer. A later `write` opens another."""
+        self._is_training = False
         try:
-            self.flush()
-        except Exception:
-            with suppress(Exception):  # it would raise the same cause again
-                self._release()
-            raise
-        self._release()
+            self._hand_on(self._close)
+        finally:
+            if self._outbox is not None:
+                self._outbox.settle()
 
     def begin(self, position: Position) -> None:
         """After a resume, each curve loses its abandoned steps when it is next written to."""
-        self._abandoned = None
-        if position.counters.get("batches", position.step):  # Ignite's first step is 1
-            from layerscope.sinks.tensorboard.resuming import Abandoned
-
-            self._abandoned = Abandoned(self._folder, position)
+        self._is_training = True
+        self._hand_on(partial(self._resume, position))
 
     def advance(self, position: Position) -> None:
         """An event file holds no position."""
 
     def finish(self, position: Position) -> None:
-        """An event file holds no position."""
+        """Training has ended, so `flush` may wait."""
+        self._is_training = False
 
     def __repr__(self) -> str:
         return f"TensorBoard({self._logdir!r})"
@@ -111,6 +108,56 @@ class TensorBoard:
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process keeps the folder: writers hold threads."""
         return vars(self) | dict.fromkeys(["_borrowed", "_own", "_file", "_encoder"])
+
+    def _hand_on(self, job: Send, frame: Frame = _NOTHING) -> None:
+        """Do a job now if the folder is local, or else on the outbox's thread."""
+        if self._outbox is None:
+            job([frame])
+            return
+        if self._is_training:
+            self._outbox.stay_ready()
+        self._outbox.put(job, frame)
+        self._outbox.raise_failure()
+
+    def _store(self, frames: list[Frame]) -> None:
+        if self._encoder is None:
+            # Importing TensorBoard's message classes is slow, and not every rank needs them.
+            from layerscope.sinks.tensorboard.encoder import Encoder
+
+            self._encoder = _encoders.setdefault(self.destination, Encoder(self._folder))
+        if self._outbox is not None and time.monotonic() > self._uploaded + UPLOAD_SECONDS:
+            self._upload()  # first, so that new frames stay in the outbox while the store is down
+        for frame in frames:
+            if self._abandoned is not None and (cut := self._abandoned.cut(frame)):
+                self._choose_file().append(*cut)
+            self._append(self._encoder.events(frame))
+
+    def _flush(self, _: list[Frame]) -> None:
+        if self._encoder is not None and (events := list(self._encoder.held_back())):
+            self._append(events)
+        self._upload()
+
+    def _upload(self) -> None:
+        if self._file is not None and self._file.is_open():
+            self._file.flush()
+        self._uploaded = time.monotonic()
+
+    def _close(self, frames: list[Frame]) -> None:
+        try:
+            self._flush(frames)
+        except Exception:
+            if self._outbox is None:  # which would try again
+                with suppress(Exception):  # it would raise the same cause again
+                    self._release()
+            raise
+        self._release()
+
+    def _resume(self, position: Position, _: list[Frame]) -> None:
+        self._abandoned = None
+        if position.counters.get("batches", position.step):  # Ignite's first step is 1
+            from layerscope.sinks.tensorboard.resuming import Abandoned
+
+            self._abandoned = Abandoned(self._folder, position)
 
     def _append(self, events: Iterable[bytes]) -> None:
         self._file = self._choose_file()
@@ -141,6 +188,10 @@ class TensorBoard:
         own, self._own, self._file = self._own, None, None
         if own is not None:
             own.close()
+
+
+def _may_pass(error: Exception) -> bool:
+    return not isinstance(error, PermissionError | ImportError)
 
 
 def _checked_folder(logdir: str) -> str:

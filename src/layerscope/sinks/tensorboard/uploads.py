@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+from contextlib import suppress
 from typing import Any
 
 PART_BYTES = 16 * 2**20
@@ -30,9 +31,10 @@ class Uploads:
     def write(self, data: bytes) -> None:
         with self._lock:
             self._part += data
-            if len(self._part) >= PART_BYTES:
-                self.flush()
-                self._number, self._part, self._uploaded = self._number + 1, bytearray(), 0
+            if len(self._part) >= PART_BYTES or self.closed:
+                with suppress(Exception):  # the part stays, and the next `flush` raises this
+                    self.flush()
+                    self._number, self._part, self._uploaded = self._number + 1, bytearray(), 0
 
     def flush(self) -> None:
         from tensorboard.compat import tf

@@ -4,14 +4,24 @@ from typing import Any
 
 import wandb
 
-from layerscope.records import Artifact, Graph, HParams
+from layerscope.records import Artifact, Graph, HParams, Record
 from layerscope.runs.files import safe_name
-from layerscope.sinks.names import uploadable
 from layerscope.sinks.texts import encodable
-from layerscope.sinks.wandb.rows import key_of, media_key_of
+from layerscope.sinks.wandb.values import key_of, media_key_of
 
 
-def store_graph(run: Any, record: Graph) -> None:
+def store(run: Any, record: Record) -> None:
+    """Store a record if it is of one of these kinds."""
+    match record:
+        case Graph():
+            _store_graph(run, record)
+        case HParams():
+            _store_hparams(run, record)
+        case Artifact():
+            _store_artifact(run, record)
+
+
+def _store_graph(run: Any, record: Graph) -> None:
     """One node a module, as W&B's model view lists them, then the operations and their edges."""
     graph = wandb.Graph("torch")
     for layer in record.layers:
@@ -43,7 +53,7 @@ def _with_kind(kind: str, description: str) -> str:
     return description if description.startswith(f"{kind}(") else f"{kind}({description})"
 
 
-def store_hparams(run: Any, record: HParams) -> None:
+def _store_hparams(run: Any, record: HParams) -> None:
     values = {
         encodable(name): encodable(value) if isinstance(value, str) else value
         for name, value in record.values.items()
@@ -53,12 +63,11 @@ def store_hparams(run: Any, record: HParams) -> None:
         run.summary.update({key_of(name): value for name, value in record.metrics.items()})
 
 
-def store_artifact(run: Any, record: Artifact) -> None:
+def _store_artifact(run: Any, record: Artifact) -> None:
     # Artifacts are named across a project, and W&B copies the files as they are added.
     artifact = wandb.Artifact(f"{safe_name(run.id)[:32]}-{safe_name(record.tag)}", type="artifact")
-    with uploadable(record.path) as path:
-        if path.is_dir():
-            artifact.add_dir(str(path))
-        else:
-            artifact.add_file(str(path))
+    if record.path.is_dir():
+        artifact.add_dir(str(record.path))
+    else:
+        artifact.add_file(str(record.path))
     run.log_artifact(artifact)
