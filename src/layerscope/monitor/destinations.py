@@ -81,7 +81,7 @@ class FallbackRunFolder(sinks.RunFolder):
 @opaque
 @dataclass(kw_only=True, eq=False)
 class Report(Probe):
-    """Adds a run folder to the sinks, and with it `report.html` at the end of training.
+    """Adds a run folder to the sinks, and with it `report.html`.
 
     Example:
         >>> from layerscope.callbacks.lightning import Report, defaults

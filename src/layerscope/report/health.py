@@ -11,6 +11,10 @@ from layerscope.report import tags
 from layerscope.report.heat_maps import Points
 
 _MOST_FINDINGS = 200
+_NO_END = (
+    "The run had not ended when this page was written. The run folder may hold later steps: "
+    "the command `layerscope report` writes the page again."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +60,7 @@ def assess(
         if len(steps):
             broken[tag] = steps
 
-    remarks = [ending.message] if ending else []
+    remarks = [ending.message] if ending else [_NO_END] if running else []
     if broken:
         first = min(broken, key=lambda tag: (broken[tag].min(), tags.tensor_of(tag) is None))
         count = len(np.unique(np.concatenate(list(broken.values()))))

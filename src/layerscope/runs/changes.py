@@ -187,11 +187,14 @@ class Restart:
             query = "INSERT INTO restarts (last_frame, step) SELECT max(id), ? FROM frames"
             to.db.execute(query, (first,))
             (self.attempt,) = to.db.execute("SELECT count(*) FROM restarts").fetchone()
+            if running:
+                to.db.execute("REPLACE INTO state VALUES (?, '')", (f"unfinished {self.attempt}",))
             self.starts_over = self.is_first and self.step < stored.step
 
 
 def clear_all(to: Transaction) -> None:
     to.delete_items("1")
+    to.db.execute("DELETE FROM state WHERE key LIKE 'unfinished %'")
     for table in ("packs", "frames", "restarts"):
         to.db.execute(f"DELETE FROM {table}")
 

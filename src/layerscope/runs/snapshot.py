@@ -1,5 +1,6 @@
 """`Snapshot`: a run folder at one moment, read in bulk. The report and `Run` are built on it."""
 
+import sqlite3
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -79,9 +80,11 @@ class Snapshot:
             db.execute("BEGIN")
             self.position, self.running = positions.read(db, folder)
             restarts = db.execute("SELECT last_frame, step FROM restarts ORDER BY id").fetchall()
-            frames = np.fromiter(
-                db.execute("SELECT id, step, epoch, x, time FROM frames ORDER BY id"), _FRAME
-            )
+            marks = db.execute("SELECT key FROM state WHERE key LIKE 'unfinished %'").fetchall()
+            (last,) = db.execute("SELECT coalesce(max(id), 0) FROM frames").fetchone()
+            db.execute("COMMIT")
+            query = "SELECT id, step, epoch, x, time FROM frames WHERE id > ? AND id <= ?"
+            frames = np.fromiter(_paged(db, f"{query} ORDER BY id", last), _FRAME)
         self.attempts = len(restarts) + 1
         self.attempt = options.integer(
             "attempt", self.attempts if attempt is None else attempt, 1, self.attempts
@@ -94,7 +97,9 @@ class Snapshot:
         self.frames = frames[live]
         if self.attempt < self.attempts:
             step, epoch = self.frames["step"].max(initial=-1), self.frames["epoch"].max(initial=0)
-            self.position, self.running = Position(int(step) + 1, int(epoch)), False
+            self.position = Position(int(step) + 1, int(epoch))
+            self.running = (f"unfinished {self.attempt}",) in marks
+        self._last_frame = int(self.frames["id"].max(initial=0))
         self._row_of = {frame: row for row, frame in enumerate(self.frames["id"].tolist())}
 
     @cached_property
@@ -105,8 +110,9 @@ class Snapshot:
             rows = db.execute(query).fetchall()
             present = {}
             for kind, block in {(row[0], row[1] // BLOCK) for row in rows}:
-                query = "SELECT frame, mask FROM packs WHERE kind = ? AND block = ?"
-                found = db.execute(query, (kind, block)).fetchall()
+                query = """SELECT frame, mask FROM packs
+                    WHERE frame > ? AND frame <= ? AND kind = ? AND block = ? ORDER BY frame"""
+                found = _paged(db, query, self._last_frame, kind, block)
                 masks = [mask for frame, mask in found if frame in self._row_of]
                 present[kind, block] = int(np.bitwise_or.reduce(np.array(masks, np.int64)))
             ordered = _in_order(rows)
@@ -122,7 +128,7 @@ class Snapshot:
     def columns(self, wanted: Collection[Series], frames: range | None = None) -> Iterator[Column]:
         """The wanted series, one block at a time; `frames` limits them to a range of frame ids."""
         if frames is None:
-            frames = range(int(self.frames["id"].max(initial=0)) + 1)
+            frames = range(self._last_frame + 1)
         blocks: dict[tuple[str, int], list[Series]] = {}
         for series in wanted:
             blocks.setdefault((series.kind, series.number // BLOCK), []).append(series)
@@ -142,16 +148,14 @@ class Snapshot:
 
     def _packs(self, kind: str, block: int, frames: range) -> list[tuple[int, int, bytes]]:
         query = """SELECT frame, mask, crc, data FROM packs
-            WHERE kind = ? AND block = ? AND frame >= ? AND frame < ? ORDER BY frame LIMIT ?"""
+            WHERE frame > ? AND frame <= ? AND kind = ? AND block = ? ORDER BY frame"""
         found = []
-        start = frames.start
         with schema.connect(self.folder) as db, schema.decoding(self.folder, f"a {kind} pack"):
-            while page := db.execute(query, (kind, block, start, frames.stop, _PAGE)).fetchall():
-                start = max(start, page[-1][0]) + 1  # it rises even if the index is damaged
-                for frame, mask, crc, data in page:
-                    packs.verify(kind, mask, crc, data)
-                    if frame in self._row_of:
-                        found.append((self._row_of[frame], mask, data))
+            rows = _paged(db, query, frames.stop - 1, kind, block, after=frames.start - 1)
+            for frame, mask, crc, data in rows:
+                packs.verify(kind, mask, crc, data)
+                if frame in self._row_of:
+                    found.append((self._row_of[frame], mask, data))
         return found
 
     @cached_property
@@ -180,6 +184,15 @@ class Snapshot:
             if self.item(entry) is None:
                 return None
             raise
+
+
+def _paged(
+    db: sqlite3.Connection, query: str, last: int, *values: object, after: int = 0
+) -> Iterator[Any]:
+    """The rows of a query that gives frame ids first, in order, and takes their bounds first."""
+    while page := db.execute(f"{query} LIMIT {_PAGE}", (after, last, *values)).fetchall():
+        after = max(after + 1, page[-1][0])  # it rises even if the index is damaged
+        yield from page
 
 
 def _in_order(rows: list[tuple[str, int, str, str, int | None]]) -> list[Series]:

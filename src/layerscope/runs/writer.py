@@ -12,7 +12,7 @@ from layerscope.runs import claims, files, items, schema
 from layerscope.runs.changes import Change, SeriesNumbers, Transaction
 from layerscope.runs.losses import Losses, size_of
 
-FLUSH_SECONDS = 2.0
+FLUSH_SECONDS = 1.0  # with the commit itself, a record is on the disk within two seconds
 PATIENCE_SECONDS = 5.0  # how long `flush` and `close` wait for a reader's lock
 
 # In records. Past the first, a fast producer commits by itself. Past the second, the disk has been

@@ -11,10 +11,11 @@ from typing import Any
 
 from layerscope import options
 from layerscope.errors import StopRun, warn
-from layerscope.records import Frame, Position
+from layerscope.records import Finding, Frame, Histogram, Position, Scalar
 from layerscope.runs import changes, claims, files, objects, positions, schema
 from layerscope.runs.losses import size_of
 from layerscope.runs.writer import Writer
+from layerscope.sinks.refresher import Refresher
 
 
 class TurnedAway(claims.InUse, StopRun):
@@ -22,14 +23,14 @@ class TurnedAway(claims.InUse, StopRun):
 
 
 class RunFolder:
-    """Keeps every record in a folder, and writes `report.html` there when training ends.
+    """Keeps every record in a folder, with a `report.html` that is refreshed during training.
 
     An existing folder is resumed. Nothing is created before the first write. Only one process
     writes at a time: a run that starts in a folder that is in use raises `RunFolderError`.
 
     Args:
         path: The folder. By default, the next free `<root>/<name>/<prefix>-N`.
-        report: Whether to write the report at the end.
+        report: Whether to write the report.
         keep_latest: Globs over tags, or True for all, whose media files are kept only for the
             latest step.
 
@@ -59,7 +60,8 @@ class RunFolder:
         self._keep_latest = options.strings("keep_latest", keep_latest)
         self._identity = self._path or uuid.uuid4()
         self._writer: Writer | None = None
-        self._report_due = False
+        self._refresher: Refresher | None = None
+        self._report_due = self._has_sample = False
         self._said_busy = False
         self._was_turned_away = False
         self._restart: changes.Restart | None = None
@@ -76,7 +78,8 @@ class RunFolder:
         """
         with suppress(schema.RunFolderError):
             self.flush()
-        return {**self.__dict__, "_writer": None, "_report_due": False, "_restart": None}
+        own = dict.fromkeys(["_writer", "_refresher", "_restart"])
+        return vars(self) | own | {"_report_due": False}
 
     @property
     def path(self) -> Path:
@@ -91,7 +94,7 @@ class RunFolder:
         return ("run folder", self._path or self._identity)
 
     def write(self, frame: Frame) -> None:
-        """Store a frame. It reaches the disk within a few seconds, whole or not at all."""
+        """Store a frame. It reaches the disk within two seconds, whole or not at all."""
         if not (size := size_of(frame)):
             return
         writer = self._opened()
@@ -125,6 +128,9 @@ class RunFolder:
         """
         if not (writer := self._own_writer()):
             return
+        refresher, self._refresher = self._refresher, None
+        if refresher is not None:
+            refresher.stop()
         is_due, self._report_due = self._report_due, False
         restart, self._restart = self._restart, None
         writer.close(may_raise=True)
@@ -165,7 +171,10 @@ class RunFolder:
 
     def advance(self, position: Position) -> None:
         """Store how far training has come."""
-        self._opened().in_run = True
+        writer = self._opened()
+        writer.in_run = True
+        if self._report and self._refresher is None:
+            self._refresher, self._has_sample = Refresher(self.path, writer.flush), False
         self._submit(changes.set_position(position, running=True))
 
     def keep_step(self, step: int) -> None:
@@ -256,6 +265,15 @@ class RunFolder:
         writer.claim()
         self._report_due = True
         writer.submit(change, frame)
+        if self._refresher is not None:
+            self._refresher.ask(is_urgent=frame is not None and self._is_news(frame))
+
+    def _is_news(self, frame: Frame) -> bool:
+        """Whether it holds a finding, or the run's first sample."""
+        kinds = set() if frame.is_routine else set(map(type, frame.records))
+        is_first = not self._has_sample and bool(kinds & {Scalar, Histogram})
+        self._has_sample |= is_first
+        return is_first or Finding in kinds
 
     def _tell_of_restart(self) -> None:
         restart, self._restart = self._restart, None
