@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+from layerscope.masking import masked
+
 
 class LayerscopeWarning(UserWarning):
     """The category of every warning from layerscope, for use in warning filters."""
@@ -46,8 +48,8 @@ def warn(message: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """An exception as `Type: message`, for a warning that names its cause."""
-    return f"{type(error).__name__}: {error}"
+    """An exception as `Type: message`, with its secrets masked. Quote an error only this way."""
+    return f"{type(error).__name__}: {masked(str(error))}"
 
 
 @contextmanager

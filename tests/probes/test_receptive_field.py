@@ -89,6 +89,32 @@ def test_no_picture_is_repeated_for_the_same_weights(options, steps):
     assert sink.steps("erf/area_50") == [0, *steps]
 
 
+@pytest.mark.parametrize(
+    ("epoch", "steps", "expected"),
+    [
+        (1, 700, [2, 4, 8, 16, 32, 64, *range(114, 515, 50), 566, 623, 686, 700]),
+        (300, 900, [300, 600, 900]),
+        (10**9, 2500, [1000, 2000, 2500]),
+    ],
+)
+def test_the_pace_follows_the_steps_whatever_an_epochs_length(epoch, steps, expected):
+    class Paced(probes.EffectiveReceptiveField):
+        def _observe(self, target, updates):
+            seen.append(updates)
+            return ()
+
+    model, seen = nn.Conv1d(1, 1, 3), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with layerscope.watch(model, optimizer, [Paced()], []) as monitor:
+        for step in range(1, steps + 1):
+            model(torch.ones(1, 1, 5)).sum().backward()
+            optimizer.step()
+            monitor.step()
+            if step % epoch == 0:
+                monitor.epoch()
+    assert seen == [0, *expected]
+
+
 def test_a_resumed_run_leaves_the_initial_picture_and_keeps_to_the_steps():
     sink = run(probes.EffectiveReceptiveField(every_n_steps=4), epochs=2, start_step=3)
     assert (sink.steps("erf/initial"), sink.steps("erf/trained")) == ([], [3, 7, 8])

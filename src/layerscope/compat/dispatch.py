@@ -72,6 +72,17 @@ def written_arguments(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     ]
 
 
+def with_generator(kernel: Any) -> Any:
+    """The overload that takes the same arguments and a `generator`, or None if there is none."""
+
+    def others(overload: Any) -> list[str]:
+        return [f"{a.type} {a.name}" for a in overload._schema.arguments if a.name != "generator"]
+
+    overloads = (getattr(kernel.overloadpacket, name) for name in kernel.overloadpacket.overloads())
+    same = (each for each in overloads if others(each) == others(kernel))
+    return next((each for each in same if len(each._schema.arguments) > len(others(each))), None)
+
+
 def is_collective(kernel: Any) -> bool:
     namespace = getattr(kernel, "namespace", "")
     return "c10d" in namespace or namespace in ("_dtensor", "symm_mem")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
+from layerscope.masking import masked
 from layerscope.records import Graph, Layer, Node
 
 Shape = tuple[int, ...]
@@ -60,6 +61,6 @@ def dtype_name(dtype: object) -> str:
 
 
 def shortened(text: str) -> str:
-    """`text` on one line of bounded length."""
-    line = " ".join(text.split())
+    """Text from the user's program, on one line of bounded length, with its secrets masked."""
+    line = " ".join(masked(text).split())
     return line if len(line) <= _LONGEST_TEXT else f"{line[: _LONGEST_TEXT - 3]}..."

@@ -17,13 +17,18 @@ from layerscope.twin.twins import Twins
 if TYPE_CHECKING:
     from layerscope.readings.step import Step
 
+_USUAL_GAP, _LONG_EPOCH = 50, 1000  # in steps
+
 
 @dataclass(kw_only=True, eq=False)
 class FixedExamplesProbe(Probe):
-    """Runs at the start, after each epoch and at the end, but once for one state of the weights.
+    """Runs at the start, as training goes on and at the end, but once for one state of the weights.
+
+    With neither `every_n_` option, it runs after an epoch or a thousandth step, but only if enough
+    steps have passed: 2, 4, 8 and so on up to 50, and later a tenth of the training so far.
 
     Args:
-        every_n_epochs: Run after every n-th epoch. By default 1, unless `every_n_steps` is given.
+        every_n_epochs: Run after every n-th epoch.
         every_n_steps: Run after every n-th optimizer step.
         data: A loader, a dataset, a list of batches, one batch, or a function that returns one of
             these. By default the first batch that the model receives.
@@ -60,7 +65,7 @@ class FixedExamplesProbe(Probe):
 
     @property
     def period(self) -> int | None:
-        return self.every_n_steps
+        return self.every_n_steps or (None if self.every_n_epochs else _LONG_EPOCH)
 
     def start(self, target: Target) -> Iterable[Record]:
         self.release()
@@ -82,13 +87,15 @@ class FixedExamplesProbe(Probe):
     def measure(self, step: "Step") -> Iterable[Record]:
         # The first step is always sampled, but its place on the x-axis holds the initial values.
         done = step.target.steps_done
-        return self._observe_if_changed(step.target, done + 1) if done else ()
+        is_due = done and (self.every_n_steps or self._has_waited(done + 1))
+        return self._observe_if_changed(step.target, done + 1) if is_due else ()
 
     def end_epoch(self, target: Target) -> Iterable[Record]:
-        period = self.every_n_epochs or (None if self.every_n_steps else 1)
-        if period is None or target.epoch % period:
-            return ()
-        return self._observe_if_changed(target, target.steps_done)
+        if self.every_n_epochs:
+            is_due = target.epoch % self.every_n_epochs == 0
+        else:
+            is_due = not self.every_n_steps and self._has_waited(target.steps_done)
+        return self._observe_if_changed(target, target.steps_done) if is_due else ()
 
     def finish(self, target: Target) -> Iterable[Record]:
         return self._observe_if_changed(target, target.steps_done)
@@ -104,6 +111,11 @@ class FixedExamplesProbe(Probe):
     def _observe(self, target: Target, updates: int) -> Iterable[Record]:
         """Run a twin on the kept examples. The model has had `updates` optimizer steps."""
         raise NotImplementedError
+
+    def _has_waited(self, updates: int) -> bool:
+        """A model changes fastest at the start, so the gaps begin small and double."""
+        last = self._ran_after or 0
+        return updates - last >= max(2, min(last, _USUAL_GAP), last / 10)
 
     def _observe_if_changed(self, target: Target, updates: int) -> Iterable[Record]:
         if self._ran_after in (None, updates):

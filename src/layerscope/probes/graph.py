@@ -115,12 +115,6 @@ class ModelGraph(Probe):
         graph = self._graph(target, example)
         if (reason := reason_of(graph)) is not None:
             self.tell(target, f"the graph shows only the module tree: {reason}")
-        elif example.has_gaps:
-            self.tell(
-                target,
-                "the step computes between its calls of submodules, and the graph shows those "
-                "results as inputs. Give the model a forward method to see them.",
-            )
         table = layer_table(graph, self.tag("model", "summary"))
         if self.executor:  # a run shows one graph, so this one is kept for want of a plan
             self._held = graph

@@ -11,12 +11,14 @@ from typing import Any, ClassVar
 
 from layerscope import options
 from layerscope.hooks.names import unwrap
+from layerscope.masking import masked
 from layerscope.probes.base import Probe, opaque
 from layerscope.provenance import sources
 from layerscope.provenance.config import flatten
 from layerscope.provenance.git import describe_repository
 from layerscope.readings.target import Target
 from layerscope.records import Artifact, Record, Text
+from layerscope.twin.randomness import own_randomness
 
 _CODE = ("*.py", "pyproject.toml", "requirements*.txt")
 
@@ -71,7 +73,9 @@ class RunInfo(Probe):
         config = flatten("config", target.config if self.config is None else self.config)
         lines = [f"{key}: {value}" for key, value in config.items()]
         yield self._text("config", lines or ["No config was given: pass RunInfo(config=...)."])
-        yield self._text("model", [str(unwrap(target.model))])
+        with own_randomness():  # an `extra_repr` may draw numbers
+            described = masked(str(unwrap(target.model)))
+        yield self._text("model", [described])
         yield self._text("git", [describe_repository(root)])
         if self._include:
             yield from self._back_up(target, root)

@@ -25,7 +25,6 @@ from layerscope.receptive_fields.feature_maps import layers_named
 from layerscope.records import Audio, Image, Record
 from layerscope.twin.calls import Call, first_that_runs
 from layerscope.twin.example import Example
-from layerscope.twin.randomness import own_randomness
 
 _CAPTIONS = {
     "image": "black at {:.3g}, white at {:.3g}",
@@ -91,8 +90,7 @@ class Samples(FixedExamplesProbe):
         self._broken: set[str] = set()
 
     def _keep(self, target: Target, example: Example) -> None:
-        with own_randomness(target.model):
-            batch, calls = next(self._batches(target, example), (None, []))
+        batch, calls = next(self._batches(target, example), (None, []))
         if not calls:
             raise DoesNotFit("the data holds no batch.")
         layers_named(target.model, "layer", self._layers)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from layerscope.provenance.secrets import MASK, KnownSecrets, is_secret, scrubbed
+from layerscope.masking import MASK, KnownSecrets, is_secret, masked
 
 Value = bool | int | float | str
 Keys = tuple[str, ...]
@@ -56,7 +56,7 @@ def _masked(leaves: list[tuple[Keys, Any]]) -> dict[str, Value]:
     for (path, value), is_hidden in zip(leaves, verdicts, strict=True):
         plain = MASK if is_hidden else _plain(value)
         if isinstance(plain, str) and not is_hidden:
-            plain = _cut(scrubbed(plain, secrets))
+            plain = _cut(masked(plain, secrets))
         found[".".join(path)] = plain
     return found
 

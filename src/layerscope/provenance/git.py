@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 from layerscope.errors import first_few
+from layerscope.masking import masked
 
 _PATIENCE_SECONDS = 10
 _MOST_FILES = 20
@@ -36,7 +37,7 @@ def describe_repository(folder: Path) -> str:
     for label, paths in (("changed", changed), ("untracked", untracked)):
         if paths:
             lines.append(f"{label}: {first_few(paths, _MOST_FILES)}")
-    return "\n".join(lines)
+    return masked("\n".join(lines))
 
 
 def _git(folder: Path, *arguments: str) -> str:

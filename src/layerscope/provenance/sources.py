@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from layerscope.provenance import secrets
+from layerscope import masking
 
 MOST_FILE_BYTES = 2 * 2**20
 MOST_BYTES = 50 * 2**20
@@ -101,7 +101,7 @@ def _private_part(root: Path, path: str) -> str | None:
 def _spells_a_secret(file: Path) -> bool:
     try:
         with file.open(encoding="utf-8", errors="replace") as source:
-            return secrets.is_in_code(source.read(MOST_FILE_BYTES))
+            return masking.is_in_code(source.read(MOST_FILE_BYTES))
     except OSError:  # `pack` names the unreadable files
         return False
 

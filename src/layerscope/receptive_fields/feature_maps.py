@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,11 +17,14 @@ from layerscope.hooks.structure import Path, tensors_in
 from layerscope.receptive_fields import layouts
 from layerscope.receptive_fields.differentiable import differentiable, marked
 from layerscope.receptive_fields.layouts import Form, Grid
+from layerscope.receptive_fields.saved_tensors import SavedTensors
 from layerscope.receptive_fields.settings import FieldSettings
 from layerscope.twin.calls import Call, Misuse, precision_of
 from layerscope.twin.twins import Twins
 
-_CHUNK_ELEMENTS = 2**26  # of all layers' outputs, in one pass
+# Of the values that one pass saves for its backward pass:
+_CHUNK_ELEMENTS = 2**26  # more would not be faster
+_FEW_ELEMENTS = 2**21  # fewer fit beside any training
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,18 @@ class Site:
 
 @dataclass(frozen=True)
 class Plan:
-    """Examples, the tensor to differentiate by, and the feature maps to differentiate."""
+    """Examples, the tensor to differentiate by, and the feature maps to differentiate.
+
+    Attributes:
+        chunk: The number of examples in one pass.
+        is_too_large: Whether such a pass saves more than a training step, and so needs a file.
+    """
 
     call: Call
     source: Site
     maps: tuple[Site, ...]
     chunk: int
+    is_too_large: bool
 
 
 class _TimeFirst(Exception):
@@ -102,7 +112,7 @@ class _Survey:
         self.newest: object = None
         self.decoding = False
         self.learned = False
-        self.elements = 0
+        self.largest = 0
 
     def plan(self, limit: int) -> Plan:
         wrt = self.settings.wrt
@@ -110,7 +120,7 @@ class _Survey:
         layers_named(self.model, "wrt", () if wrt is None else (wrt,))
         if wrt is None:
             self._check_input()
-        self._run()
+        saved = self._run()
         if self.source is None:
             raise Misuse(f"wrt={wrt!r} did not run, or returned no floating-point tensor.")
         form = self._settle_source(None)
@@ -123,10 +133,28 @@ class _Survey:
             )
         source = Site(wrt or "", 0, self.source[0], form)
         maps = [self._named(name) for name in self.settings.layers] or [self._last()]
-        chunk = max(1, _CHUNK_ELEMENTS * self.count // max(self.elements, 1))
-        chunk = chunk if self.call.divisible else self.count
         source = source if wrt is None else self._with_patches(source)
-        return Plan(self.call.kept(limit), source, tuple(map(self._with_patches, maps)), chunk)
+        sites = tuple(map(self._with_patches, maps))
+        return Plan(self.call.kept(limit), source, sites, *self._passes(saved))
+
+    def _passes(self, saved: int) -> tuple[int, bool]:
+        """A plan's `chunk` and `is_too_large`, given how many values the trial has saved."""
+        batch, each = self.call.count, max(saved / self.count, 1)
+        # Even a frozen model holds a layer's input and output, for its whole batch.
+        room = max(_FEW_ELEMENTS, 2 * self.largest * batch / self.count)
+        chunk = max(1, int(min(room, _CHUNK_ELEMENTS) / each)) if self.call.can_be_cut else batch
+        needed = each * chunk / 1.25  # a little more than a step's is no reason for a file
+        return chunk, needed > room and needed > self._saved_in_training() * batch / self.count
+
+    def _saved_in_training(self) -> int:
+        """How many values the trial saves in the model's own mode, frozen and checkpointed."""
+        with suppress(Exception), self.twins.make(frozen=False) as twin:
+            for own, live in zip(twin.model.modules(), self.model.modules(), strict=True):
+                own.training = live.training
+            with (saved := SavedTensors(twin.model)):
+                twin.copy(self.trial).moved_to(self.model).run()
+            return saved.elements
+        return 0
 
     def _check_input(self) -> None:
         tensor = self.call.input
@@ -141,7 +169,8 @@ class _Survey:
             f"and those have no gradient. Pass wrt= with the layer that embeds them{example}."
         )
 
-    def _run(self) -> None:
+    def _run(self) -> int:
+        """Returns how many values the pass would have saved for its backward pass."""
         with differentiable(self.twins) as twin, Hooks() as hooks:
             for name, module in named_modules(twin.model).items():
                 if name and takes_hooks(module):
@@ -151,15 +180,17 @@ class _Survey:
             if self.settings.wrt is None:
                 call, leaf = with_marked_input(call, self.model)
                 self.source = call.key, leaf
-            root = unwrap(twin.model)
+            root, saved = unwrap(twin.model), SavedTensors(twin.model)
             self._before(root, call.args, call.kwargs)
             try:
-                self._after("", root, (), call.run())
+                with saved:
+                    self._after("", root, (), call.run())
             except Exception:
                 # What follows the named layers never runs again, so it may lack its inputs.
                 layers = self.settings.layers
                 if not layers or not all(name in self.named for name in layers):
                     raise
+        return saved.elements
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
         tensor = next((tensor for _, tensor in tensors_in((args, kwargs))), None)
@@ -199,7 +230,7 @@ class _Survey:
         found = [(p, t) for p, t in tensors_in(output) if t.is_floating_point() and not t.is_nested]
         if not found:
             return None
-        self.elements += sum(tensor.numel() for _, tensor in found)
+        self.largest = max(self.largest, *(tensor.numel() for _, tensor in found))
         declared = layouts.declared(module, found[0][1], self.count)
         if declared is not None:
             if isinstance(module, nn.Embedding) and self._feeds_decoder(declared.grid):

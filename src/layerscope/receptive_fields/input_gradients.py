@@ -1,8 +1,9 @@
 """The gradient of one unit of a feature map with respect to an earlier tensor."""
 
 import math
+import tempfile
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,9 @@ from layerscope.hooks.names import named_modules
 from layerscope.hooks.structure import tensors_in
 from layerscope.receptive_fields.differentiable import differentiable, marked
 from layerscope.receptive_fields.feature_maps import Plan, Site, with_marked_input
+from layerscope.receptive_fields.saved_tensors import SavedTensors
 from layerscope.receptive_fields.settings import FieldSettings
-from layerscope.twin.calls import Call
+from layerscope.twin.calls import Call, is_out_of_memory
 from layerscope.twin.twins import Twins
 
 _HALF_SCALES = (1024.0, 1.0)  # as in loss scaling: float16 would flush a field's tails to zero
@@ -40,7 +42,10 @@ class GradientSums:
         """One array for each feature map, with the source's spatial shape."""
         sums: list[NDArray[np.float64]] = []
         for start in range(0, plan.call.count, plan.chunk):
-            with differentiable(self._twins) as twin:
+            with differentiable(self._twins) as twin, ExitStack() as stack:
+                if plan.is_too_large:
+                    file = stack.enter_context(tempfile.TemporaryFile())
+                    stack.enter_context(SavedTensors(twin.model, file))
                 call = twin.copy(plan.call.part(start, start + plan.chunk)).moved_to(twin.model)
                 leaf, units = self._forward(twin.model, plan, call)
                 fields = [self._field(i, unit, leaf, plan.source) for i, unit in enumerate(units)]
@@ -149,9 +154,9 @@ def _gradient(unit: Tensor, leaf: Tensor, weights: Tensor) -> Tensor:
             (gradient,) = torch.autograd.grad(
                 unit, leaf, seed, retain_graph=True, allow_unused=True, materialize_grads=True
             )
-        except torch.cuda.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise DoesNotFit(
                 f"the model has no gradient with respect to its input ({describe(error)}). Pass "
                 "wrt= with a layer behind the operation at fault."

@@ -19,8 +19,7 @@ from layerscope.receptive_fields.input_gradients import GradientSums
 from layerscope.receptive_fields.settings import FieldSettings
 from layerscope.twin.batches import batches_of, check_data
 from layerscope.twin.calls import Call, calls_for_batch, check_input_options, first_that_runs
-from layerscope.twin.randomness import own_randomness
-from layerscope.twin.twins import Twins
+from layerscope.twin.twins import Twins, freeing_memory
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -228,12 +227,11 @@ def make_plans(
     def plan(call: Call) -> Plan:
         return plan_for(twins, call, settings, left)
 
-    with own_randomness(twins.model):  # reading a loader draws numbers
-        for calls in ways:
-            plans.append(first_that_runs(calls, plan))
-            left -= plans[-1].call.count
-            if left <= 0:
-                break
+    for calls in ways:
+        plans.append(first_that_runs(calls, plan))
+        left -= plans[-1].call.count
+        if left <= 0:
+            break
     if not plans:
         raise errors.DoesNotFit("the data holds no batch.")
     return plans
@@ -244,7 +242,8 @@ def measure_fields(
 ) -> list[ReceptiveField]:
     """The field of each planned layer under the model's present weights."""
     sums = GradientSums(twins, settings)
-    by_plan = [sums.of(plan) for plan in plans]
+    with freeing_memory():
+        by_plan = [sums.of(plan) for plan in plans]
     examples = sum(plan.call.count for plan in plans)
     fields = []
     for site, parts in zip(plans[0].maps, zip(*by_plan, strict=True), strict=True):

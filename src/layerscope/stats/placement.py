@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 VARIABLE = "LAYERSCOPE_KERNELS"
 _MOST_COPIED_BYTES = 2**23  # in one call, of tensors with gaps; larger ones take the histc path
+_OLDEST_CARD = (7, 0)
 _LONGEST_CAUSE = 300  # a compiler's error can fill pages
 
 
@@ -42,7 +43,7 @@ class Accelerators:
         self.notes: dict[tuple[torch.device, str], str] = {}
         self._obstacles: dict[torch.device, str | None] = {}
         self._checked: set[Hashable] = set()
-        self._has_triton: bool | None = None
+        self._suits_triton: dict[torch.device, bool] = {}
 
     def start(
         self, mapping: Mapping[Any, object], work: str, bins: int, scale: str, *more: Any
@@ -82,9 +83,9 @@ class Accelerators:
             return False
         if choice := chosen_path():
             return choice == "triton" and device.type in fused.TUNING
-        if device.type == "cuda" and self._has_triton is None:
-            self._has_triton = bool(sys.modules.get("triton") or find_spec("triton"))
-        return device.type == "cuda" and bool(self._has_triton)
+        if device not in self._suits_triton:
+            self._suits_triton[device] = device.type == "cuda" and _suits_triton(device)
+        return self._suits_triton[device]
 
     def fuse(
         self,
@@ -104,6 +105,7 @@ class Accelerators:
         except torch.cuda.OutOfMemoryError:  # the next call may work
             return None
         except Exception as error:
+            _raise_if_broken(device)
             self._note(
                 device,
                 "triton",
@@ -123,6 +125,7 @@ class Accelerators:
             if reason is None:
                 return getattr(histc, work)(pieces, device, *arguments)
         except RuntimeError as error:  # no memory, or no kernel for a dtype: the next call may work
+            _raise_if_broken(device)
             reason = describe(error)
         message = (
             f"tensors on {device} are copied to the CPU to be summarized, which gives the same "
@@ -183,6 +186,22 @@ def _by_readability(
     return readable, others
 
 
+def _suits_triton(device: torch.device) -> bool:
+    """On too old a card, Triton prints a thousand lines before it fails. ROCm counts otherwise."""
+    if not (torch.cuda.is_available() and (sys.modules.get("triton") or find_spec("triton"))):
+        return False
+    return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= _OLDEST_CARD
+
+
+def _raise_if_broken(device: torch.device) -> None:
+    """After an error in any kernel, such as the user's index out of range, every CUDA call fails.
+
+    No path is at fault then, and none would help.
+    """
+    if device.type == "cuda" and torch.cuda.is_initialized():
+        torch.cuda.current_stream(device).query()
+
+
 def _obstacle(device: torch.device) -> str | None:
     """Why a device cannot do the work, if it cannot. No result is read, since that would sync."""
     if device.type == "mps":
@@ -193,6 +212,7 @@ def _obstacle(device: torch.device) -> str | None:
     except torch.cuda.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError) as error:
+        _raise_if_broken(device)
         return describe(error)
     return None
 

@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import itertools
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from layerscope.errors import DoesNotFit
+from layerscope.twin.randomness import stray_draws_undone
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DATASET_BATCH_SIZE = 8
@@ -29,7 +32,17 @@ def check_data(name: str, data: object) -> None:
 
 
 def batches_of(data: Any) -> Iterator[Any]:
-    """The batches in `data`. Read them inside `own_randomness`, to get the same each time."""
+    """The batches in `data`: the same ones each time, whatever the global generators hold."""
+    batches, is_stored = _read(data), isinstance(data, tuple | list) or _is_one_batch(data)
+    for seed in itertools.count():
+        with nullcontext() if is_stored else stray_draws_undone(seed):
+            taken = list(itertools.islice(batches, 1))
+        if not taken:
+            return
+        yield taken.pop()
+
+
+def _read(data: Any) -> Iterator[Any]:
     if callable(data) and not isinstance(data, Iterable | Dataset):
         data = data()
     if isinstance(data, Dataset):

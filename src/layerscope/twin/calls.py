@@ -14,6 +14,7 @@ from layerscope.hooks.names import devices_of, unwrap
 from layerscope.hooks.selection import some_names
 from layerscope.hooks.structure import Path, dotted, map_tensors, tensors_in
 from layerscope.twin.example import Example
+from layerscope.twin.twins import freeing_memory
 
 T = TypeVar("T")
 
@@ -53,6 +54,29 @@ class Call:
         """The number of examples."""
         return self.input.shape[self.batch_axis]
 
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether some of the examples are sure to make a valid input.
+
+        Other arguments may point to examples by their index, as a graph's edges, mixup's partners
+        and a detector's boxes do. So each must be a plain value, or have a part for each example.
+        Integers must go with the main input's positions, as a mask or token types do.
+        """
+        main, count = self.input, self.count
+
+        def is_safe(tensor: Tensor) -> bool:
+            if tensor is main or tensor.ndim == 0:
+                return True
+            if tensor.is_floating_point() or tensor.dtype == torch.bool:
+                return _axis_of_examples(tensor, count, self.batch_axis) is not None
+            return tensor.ndim > 1 and tensor.shape[:2] == main.shape[:2]
+
+        values = (*self.args, *self.kwargs.values())
+        are_known = all(
+            isinstance(v, int | float | str | None) or any(tensors_in(v)) for v in values
+        )
+        return self.divisible and are_known and all(is_safe(t) for _, t in tensors_in(values))
+
     def named_inputs(self) -> Any:
         """The arguments as a batch: the only one itself, else a dict by position and keyword."""
         if len(self.args) == 1 and not self.kwargs:
@@ -60,11 +84,14 @@ class Call:
         return dict(enumerate(self.args)) | dict(self.kwargs)
 
     def part(self, start: int, stop: int) -> "Call":
-        """The same call on some of the examples."""
-        count, axis = self.count, self.batch_axis
-        if not self.divisible:
-            return self
-        return self.map(lambda _, tensor: _examples_of(tensor, count, start, stop, axis))
+        """The same call on some of the examples, or on all unless it `can_be_cut`."""
+        count = self.count
+
+        def cut(_: Path, tensor: Tensor) -> Tensor:
+            axis = _axis_of_examples(tensor, count, self.batch_axis)
+            return tensor if axis is None else tensor.narrow(axis, start, min(stop, count) - start)
+
+        return self.map(cut) if self.can_be_cut else self
 
     def kept(self, limit: int) -> "Call":
         """The first examples, as CPU copies that share nothing with the batch."""
@@ -104,13 +131,10 @@ def check_input_options(input_key: object, input_fn: object) -> str | None:
     return None if input_key is None else str(input_key)
 
 
-def _examples_of(tensor: Tensor, count: int, start: int, stop: int, batch_axis: int) -> Tensor:
-    """Some of a tensor's `count` examples, or all of a tensor that has no axis of that size."""
+def _axis_of_examples(tensor: Tensor, count: int, batch_axis: int) -> int | None:
     axes = (batch_axis, 0, 1) if tensor.ndim == 3 else (batch_axis, 0)  # 1: an RNN's state
-    for axis in axes:
-        if axis < tensor.ndim and tensor.shape[axis] == count and tensor.layout == torch.strided:
-            return tensor.narrow(axis, start, min(stop, count) - start)
-    return tensor
+    fitting = (axis for axis in axes if axis < tensor.ndim and tensor.shape[axis] == count)
+    return next(fitting, None) if tensor.layout == torch.strided else None
 
 
 def calls_for_batch(
@@ -172,20 +196,27 @@ def call_for_example(example: Example, input_key: str | None = None) -> Call | N
 
 def first_that_runs(calls: Sequence[Call], attempt: Callable[[Call], T]) -> T:
     """The result of `attempt` on the first call that the model accepts."""
-    failures: list[tuple[Call, Exception]] = []
-    for call in (*calls, *(replace(call, divisible=False) for call in calls)):
-        try:
-            return attempt(call)
-        except (Misuse, NoTwin, MemoryError, torch.cuda.OutOfMemoryError):
-            raise
-        except Exception as error:
-            failures.append((call, error))
-    tried, cause = failures[len(calls)]  # as the whole batch fails
+    failures: dict[int, Exception] = {}
+    for index, call in enumerate(calls):
+        for way in (call, replace(call, divisible=False))[: 1 + call.can_be_cut]:
+            try:
+                with freeing_memory():
+                    return attempt(way)
+            except Exception as error:
+                if isinstance(error, Misuse | NoTwin) or is_out_of_memory(error):
+                    raise
+                failures[index] = error
+    tried, cause = calls[0], failures[0]
     raise DoesNotFit(
         f"the model does not run on an input of shape {tuple(tried.input.shape)} "
         f"({describe(cause)}). Pass input_key= to name the input in a batch, or input_fn= to "
         "turn a batch into the model's arguments."
     ) from cause
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator raises a plain `RuntimeError`."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error)
 
 
 def _main_input(tensors: Mapping[Path, Tensor], input_key: str | None, strict: bool) -> Tensor:

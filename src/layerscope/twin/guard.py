@@ -15,6 +15,7 @@ from layerscope.compat import dispatch
 from layerscope.errors import NoTwin
 from layerscope.hooks.handles import is_muted
 from layerscope.hooks.structure import map_tensors, storage_of, tensors_in
+from layerscope.twin.indices import check_indices
 
 _BACKWARD_HOOKS = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
 _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.tolist)  # they pass no kernel
@@ -89,6 +90,7 @@ class Guard:
         originals: dict[int, Tensor] = {}
         if self._copies:
             args, kwargs = map_tensors(lambda _, t: self._redirect(t, originals), (args, kwargs))
+        check_indices(kernel, args)
         result = kernel(*args, **kwargs)
         given = [storage_of(tensor) for tensor in _tensors((args, kwargs))]
         for made in map(storage_of, _tensors(result)):

@@ -1,6 +1,7 @@
 """`Twins`: throwaway copies of a model, for the passes that layerscope runs itself."""
 
 import re
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ from layerscope.hooks.names import devices_of
 from layerscope.stats import is_plain
 from layerscope.twin.copying import Copier
 from layerscope.twin.guard import Guard
-from layerscope.twin.randomness import own_randomness
+from layerscope.twin.randomness import GLOBAL_DRAWS, own_randomness
 
 T = TypeVar("T")
 
@@ -84,6 +85,7 @@ class Twins:
         model = self.model
         autocast = autocast_now(model) if self.autocast is None else self.autocast
         with ExitStack() as stack:
+            stack.enter_context(freeing_memory())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(muted())
@@ -98,8 +100,9 @@ class Twins:
                 mode = torch.autocast(kind, autocast.get(kind), kind in autocast, False)
                 stack.enter_context(mode)
             copier = Copier(partial(_for_twin, self._own_buffers(), frozen), copy_modules=True)
+            copier.copy(GLOBAL_DRAWS)  # for methods that name one after `from random import ...`
             twin, guard = Twin(model, copier), Guard(copier.modules)
-            stack.enter_context(own_randomness(model))
+            stack.enter_context(own_randomness(devices_of(model)))
             try:
                 with guard.active():
                     yield twin
@@ -115,6 +118,19 @@ class Twins:
             id(buffer): self.buffers.get(name, buffer).detach().clone()
             for name, buffer in small_buffers(self.model).items()
         }
+
+
+@contextmanager
+def freeing_memory() -> Iterator[None]:
+    """Empty the frames that an error has left, which hold the activations of a failed pass."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
 
 
 def small_buffers(model: nn.Module) -> dict[str, Tensor]:

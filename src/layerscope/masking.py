@@ -1,4 +1,4 @@
-"""Telling secrets from settings: by their key, their label in a text, or their form."""
+"""Masking the secrets in text from the user's program: known by their key, label or form."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -36,6 +36,7 @@ _INNOCENT_VALUE = re.compile(  # nothing, a flag, a small number, a count, or a 
 _KNOWN_FORMS = re.compile(
     r"\b(hf_[A-Za-z]{30,}|gh[opsur]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|sk-[\w-]{32,}|xox[abprs]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,4000}\.[\w-]{8,}\.[\w-]*)"
+    r"|\b(AIza[\w-]{35}|wandb_v1_\w{30,})|(?:(?<=[?&]sig=)|(?<=[-?&]Signature=))[^\s&'\"]+"
     r"|(?<=Bearer )[\w.~+/=-]{6,}|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*"
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
@@ -83,9 +84,9 @@ class KnownSecrets:
         )
 
 
-def scrubbed(text: str, secrets: KnownSecrets) -> str:
+def masked(text: str, secrets: KnownSecrets | None = None) -> str:
     """Without known secrets, a URL's login, or the values after labels such as `token=`."""
-    for secret in sorted(secrets.within(text), key=len, reverse=True):
+    for secret in sorted(secrets.within(text) if secrets else (), key=len, reverse=True):
         text = text.replace(secret, MASK)
     text = _KNOWN_FORMS.sub(MASK, _URL_LOGIN.sub(MASK, text))
     parts, done = [], 0
