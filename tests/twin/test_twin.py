@@ -513,6 +513,12 @@ def test_a_forward_that_differentiates_has_its_field():
     assert effective_receptive_field(model, x).support == (3, 3)
 
 
+def test_a_forward_that_uses_functional_gradients_has_its_field():
+    slope = torch.func.grad(lambda x: x.sin().sum())
+    model = Function(lambda m, x: m.conv(x + slope(x)), conv=nn.Conv2d(1, 1, 3))
+    assert effective_receptive_field(model, torch.randn(2, 1, 7, 7)).support == (3, 3)
+
+
 def test_offloaded_weights_stay_offloaded():
     accelerate = pytest.importorskip("accelerate")
     model, x = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Conv2d(2, 1, 3)), torch.randn(2, 1, 9, 9)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -71,6 +71,10 @@ def plan_for(twins: Twins, call: Call, settings: FieldSettings, limit: int) -> P
         return _Survey(twins, call, settings).plan(limit)
     except _TimeFirst:
         return _Survey(twins, replace(call, batch_axis=1), settings).plan(limit)
+    except RuntimeError as error:
+        if "saved tensor hooks" not in str(error):  # `torch.func.grad` refuses to run under them
+            raise
+    return _Survey(twins, call, settings).plan(limit, count_saved=False)
 
 
 def layers_named(model: nn.Module, option: str, names: tuple[str, ...]) -> dict[str, nn.Module]:
@@ -114,13 +118,13 @@ class _Survey:
         self.learned = False
         self.largest = 0
 
-    def plan(self, limit: int) -> Plan:
+    def plan(self, limit: int, *, count_saved: bool = True) -> Plan:
         wrt = self.settings.wrt
         layers_named(self.model, "layer", self.settings.layers)
         layers_named(self.model, "wrt", () if wrt is None else (wrt,))
         if wrt is None:
             self._check_input()
-        saved = self._run()
+        saved = self._run(count_saved)
         if self.source is None:
             raise Misuse(f"wrt={wrt!r} did not run, or returned no floating-point tensor.")
         form = self._settle_source(None)
@@ -169,7 +173,7 @@ class _Survey:
             f"and those have no gradient. Pass wrt= with the layer that embeds them{example}."
         )
 
-    def _run(self) -> int:
+    def _run(self, count_saved: bool) -> int:
         """Returns how many values the pass would have saved for its backward pass."""
         with differentiable(self.twins) as twin, Hooks() as hooks:
             for name, module in named_modules(twin.model).items():
@@ -183,7 +187,7 @@ class _Survey:
             root, saved = unwrap(twin.model), SavedTensors(twin.model)
             self._before(root, call.args, call.kwargs)
             try:
-                with saved:
+                with saved if count_saved else nullcontext():
                     self._after("", root, (), call.run())
             except Exception:
                 # What follows the named layers never runs again, so it may lack its inputs.

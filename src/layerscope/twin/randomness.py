@@ -68,7 +68,7 @@ def stray_draws_undone(seed: int) -> Iterator[None]:
 
     Such draws are taken back, unless another thread has drawn in between.
     """
-    accessors = {
+    accessors: dict[ModuleType, Any] = {
         random: (random.getstate, random.setstate),
         np.random: (np.random.get_state, np.random.set_state),
     }
