@@ -2,6 +2,8 @@
 
 import csv
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -216,3 +218,21 @@ def test_a_late_wandb_run_does_not_get_two_models_under_one_tag(capsys):
             steps_of(second, models[1], 5)
     assert_means_and_extremes(read_run("run").scalars, losses)
     assert "another model's values" in capsys.readouterr().err
+
+
+def test_a_script_that_closes_nothing_gets_its_last_step_into_wandb(monkeypatch):
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # the child must start and end its own
+    code = """if True:
+        import torch, layerscope
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        layerscope.watch(model)
+        import wandb
+        wandb.init(dir=".")
+        for step in range(60):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "LayerscopeWarning" not in done.stderr
+    assert list(read_run(".").scalars("steps/gradient_norm")) == [49, 59]

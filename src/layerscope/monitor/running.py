@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 from layerscope.errors import describe
 from layerscope.records import Status
+from layerscope.sinks.outbox import FIRST_AT_EXIT
 
 RUNNING: "WeakSet[Any]" = WeakSet()
 _LONGEST_CAUSE = 300
@@ -27,3 +28,6 @@ def _close_what_still_runs() -> None:
     """Not every framework has an event for a crash, and `watch` may be used without `with`."""
     for monitor in list(RUNNING):
         monitor.on_exit(getattr(sys, "last_value", None))
+
+
+FIRST_AT_EXIT.append(_close_what_still_runs)

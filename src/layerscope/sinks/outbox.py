@@ -25,6 +25,9 @@ _IDLE_SECONDS = 10.0  # then the thread ends, unless a run is open
 _TRIES = 5  # then the frames behind get their turn
 _MOST_JOINED = 1000  # scalars
 
+FIRST_AT_EXIT: list[Callable[[], None]] = []
+"""They end the runs that are still open, whose last records must come before a service's exit."""
+
 _outboxes: "WeakSet[Outbox]" = WeakSet()
 
 
@@ -135,15 +138,6 @@ class Outbox:
         if message := losses.message(self._place):
             raise RecordsLost(message)
 
-    def settle_at_exit(self) -> None:
-        if self._stays:  # its run is still to be closed, by a later exit handler
-            self.wait()
-            return
-        try:
-            self.settle()
-        except RecordsLost as lost:
-            warn(str(lost))
-
     def _start(self) -> None:
         if self._thread is None or not self._thread.is_alive():  # as after a fork
             # A daemon, since a request that hangs must not keep the process from exiting.
@@ -205,6 +199,12 @@ class Outbox:
 
 
 @atexit.register
-def _send_what_is_left() -> None:
+def send_what_is_left() -> None:
+    """Python exits. Its exit handlers run in no useful order, so any of ours may call this."""
+    for close in FIRST_AT_EXIT:
+        close()
     for outbox in list(_outboxes):
-        outbox.settle_at_exit()
+        try:
+            outbox.settle()
+        except RecordsLost as lost:
+            warn(str(lost))

@@ -75,9 +75,9 @@ class History:
         self._is_ending = self._said_behind = False
 
         self.hears_finish = call_before_finish(wandb, run, self.end)
-        atexit.register(self.end)
+        atexit.register(self._end_at_exit)  # it runs before W&B's own, which was registered first
         # A process of `multiprocessing` ends without running `atexit`.
-        self._at_exit = multiprocessing.util.Finalize(None, self.end, exitpriority=0)
+        self._at_child_exit = multiprocessing.util.Finalize(None, self.end, exitpriority=0)
 
     def take(self, frames: list[Frame], lose: Lose) -> None:
         """Store or queue these frames, and log all that cannot cost the user a row."""
@@ -102,8 +102,8 @@ class History:
 
     def end(self) -> None:
         """The user can log no more, so all that waits gets rows of its own."""
-        atexit.unregister(self.end)
-        self._at_exit.cancel()
+        atexit.unregister(self._end_at_exit)
+        self._at_child_exit.cancel()
         if os.getpid() != self._process:
             return
         self._is_ending, losses = True, Losses()
@@ -117,6 +117,12 @@ class History:
                 self._lock.release()
         if message := losses.message("W&B"):
             warn(message)
+
+    def _end_at_exit(self) -> None:
+        try:
+            outbox.send_what_is_left()
+        finally:
+            self.end()
 
     def _may_commit(self) -> bool:
         if self._is_ending or self.counter == "free" or not self._has_counter:
