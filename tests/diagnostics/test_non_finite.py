@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from layerscope import LayerscopeWarning
+import layerscope
+from layerscope import LayerscopeWarning, probes
 from layerscope.records import Artifact
 from tests.diagnostics.runs import (
     Apply,
@@ -20,6 +21,7 @@ from tests.diagnostics.runs import (
     recipe,
 )
 from tests.support.loops import FRONTS, reference
+from tests.support.memory_sink import MemorySink
 
 BAD_STEP = 6  # of which `every_n_steps=10` samples neither it nor its neighbours
 
@@ -91,6 +93,22 @@ class BetweenFunctions(nn.Module):
 )
 def test_a_module_is_told_from_the_function_before_it(function, module, where):
     assert places(findings_of(BetweenFunctions(function, module))) == [("non_finite", where)]
+
+
+def test_a_backward_pass_through_many_calls_of_the_parts_is_followed_from_its_start():
+    model = nn.ModuleDict({"cell": nn.Linear(4, 4), "slot": Apply()})
+    probe = probes.Diagnostics()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with layerscope.watch(model, optimizer, [probe], MemorySink()) as monitor:
+        hidden = torch.ones(2, 4)
+        for time in range(4):
+            model.slot.function = norm_of_zero if time == 2 else torch.tanh
+            hidden = model.slot(model.cell(hidden))
+        hidden.sum().backward()
+        optimizer.step()
+        with pytest.warns(LayerscopeWarning, match="its backward pass"):
+            monitor.step(hidden.sum())
+    assert [(each.kind, each.where) for each in probe.findings] == [("non_finite", "slot")]
 
 
 def test_without_tracing_a_bad_batch_between_samples_shows_in_the_weights():

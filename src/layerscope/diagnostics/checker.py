@@ -1,7 +1,5 @@
 """`Checker`: puts one run's evidence to the rules, and lets one cause give one finding."""
 
-import math
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -20,6 +18,7 @@ from layerscope.diagnostics.progress import NoProgress
 from layerscope.diagnostics.replicas import ReplicasDiffer
 from layerscope.diagnostics.rule import Rule, Suspicion
 from layerscope.diagnostics.schedule import RateVanished
+from layerscope.diagnostics.so_far import RunSoFar
 from layerscope.diagnostics.spikes import LossSpike
 from layerscope.diagnostics.start import FirstLossHigh, InputScale, SoftmaxTwice
 from layerscope.diagnostics.thresholds import Thresholds
@@ -67,7 +66,6 @@ _RULES: tuple[type[Rule], ...] = (
 )
 KINDS = tuple(rule.kind for rule in _RULES)
 NEED_EVERY_STEP = tuple(rule.kind for rule in _RULES if rule.needs_every_step)
-_RECENT_STEPS = 72
 
 
 class Checker:
@@ -85,19 +83,17 @@ class Checker:
         self, thresholds: Thresholds, ignore: Collection[str] = (), exclude: Sequence[str] = ()
     ) -> None:
         self.onsets: list[int] = []
-        self._found: list[Finding] = []
-        self._rules = {rule.kind: rule(thresholds) for rule in _RULES if rule.kind not in ignore}
-        self._noted: dict[str, Finding] = {}
-        for rule in self._rules.values():
-            rule.found, rule.noted = self._found, self._noted
+        self._run = RunSoFar()
+        self._rules = {
+            rule.kind: rule(thresholds, self._run) for rule in _RULES if rule.kind not in ignore
+        }
         self._selection = Selection(exclude=tuple(exclude))
         self._notes: list[Finding] = []
-        self._recent: deque[StepValues] = deque(maxlen=_RECENT_STEPS)
 
     @property
     def is_stuck(self) -> bool:
         """Whether the loss is where it started, so that it matters what clipping leaves."""
-        return any(isinstance(r, NoProgress) and r.is_stuck for r in self._rules.values())
+        return NoProgress.kind in self._rules and self._run.course.is_stuck
 
     def take_notes(self) -> list[Finding]:
         """The mere suspicions since the last call."""
@@ -109,9 +105,9 @@ class Checker:
         if self._selection.exclude:
             evidence = evidence.only(self._selection)
         evidence = replace(evidence, is_stuck=self.is_stuck)
-        norms = (*evidence.gradient_norms.values(), *evidence.weight_norms.values())
-        is_sound = evidence.sampled and not evidence.skipped and not any(map(math.isnan, norms))
-        is_sound = is_sound and all(map(math.isfinite, evidence.gradient_norms.values()))
+        if evidence.sampled:
+            self._run.see_sample(evidence)
+        is_sound = evidence.sampled and evidence.is_sound
         rules = [
             rule
             for rule in self._rules.values()
@@ -125,19 +121,19 @@ class Checker:
         """The same for any step. One that `is_examined` too shows more of its NaN there."""
         if self._selection.exclude:
             values = values.only(self._selection)
-        self._recent.append(values)
+        self._run.see_step(values)
         rules = [
             rule
             for rule in self._rules.values()
             if rule.needs_every_step or (isinstance(rule, NonFinite) and not is_examined)
         ]
-        return self._ask(rules, lambda rule: rule.follow(self._recent), values)
+        return self._ask(rules, lambda rule: rule.follow(values), values)
 
     def conclude(self) -> list[Finding]:
         """The findings that were waiting for further steps."""
-        if not self._recent:
+        if not (recent := self._run.recent):
             return []
-        return self._ask(list(self._rules.values()), lambda rule: rule.conclude(), self._recent[-1])
+        return self._ask(list(self._rules.values()), lambda rule: rule.conclude(), recent[-1])
 
     def _ask(
         self,
@@ -156,13 +152,13 @@ class Checker:
             finding = Finding(rule.kind, suspicion.where, onset.step, suspicion.message)
             if suspicion.is_note:
                 self._notes.append(finding)
-                self._noted.setdefault(rule.kind, finding)
+                self._run.noted.setdefault(rule.kind, finding)
                 continue
             held_back.update(rule.explains)
             if suspicion.certain:
                 for kind in (rule.kind, *rule.explains):
                     self._rules.pop(kind, None)
                 findings.append(finding)
-                self._found.append(finding)
+                self._run.found.append(finding)
                 self.onsets.append(onset.steps_done)
         return findings

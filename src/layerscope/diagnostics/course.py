@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from layerscope.diagnostics.evidence import Evidence
 from layerscope.diagnostics.leaders import Lead, Rates, lead_of
-from layerscope.diagnostics.rule import Rule, Suspicion
-from layerscope.diagnostics.thresholds import Thresholds
 from layerscope.readings.step_values import StepValues
 
 BLOCK = 10  # steps
@@ -33,21 +31,37 @@ class _Climb(NamedTuple):
     lead: Lead
 
 
-class LossRule(Rule):
-    """Judges the medians of blocks of steps, which neither noise nor a spike can move."""
+class Course:
+    """Goes by the medians of blocks of steps, which neither noise nor a spike can move.
 
-    needs_every_step = True
+    Attributes:
+        start: The first two losses.
+        first_level: That of the first block.
+        has_new_block: Whether the latest step has completed one.
+        is_game: Whether the loss is that of players who work against each other, as in a GAN.
+    """
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def __init__(self) -> None:
         self.blocks: deque[Span] = deque(maxlen=BLOCKS)
         self.best: Span | None = None
         self.start: list[float] = []
-        self._chances: list[float] = []  # the least and the greatest
-        self.is_game = False
-        self.rates = Rates()
+        self.first_level: float | None = None
+        self.has_new_block = self.is_game = False
         self.climb: _Climb | None = None
+        self._chances: list[float] = []  # the least and the greatest
         self._steps: list[StepValues] = []
+
+    @property
+    def level(self) -> float:
+        return median(block.level for block in self.blocks)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the loss is still where it started."""
+        if (first := self.first_level) is None or self.is_game:
+            return False
+        margin = 0.1 * abs(first)
+        return self.level > first - margin and min(self.start) < first + 3 * margin
 
     @property
     def chance(self) -> float | None:
@@ -55,36 +69,33 @@ class LossRule(Rule):
         known = self._chances
         return known[1] if len(known) == 2 and known[0] > SAME * known[1] else None
 
-    def look(self, evidence: Evidence) -> Suspicion | None:
+    def see_sample(self, evidence: Evidence) -> None:
         if (found := evidence.cross_entropy) is not None:
             self._chances += [evidence.chance_loss] if evidence.chance_loss else []
             self._chances = sorted(self._chances)[:: max(len(self._chances) - 1, 1)]
             # A discriminator is called on real and on made-up data, and belongs at chance.
             self.is_game |= found.is_binary and found.multiples[1] != 1
-        return None
 
-    def follow(self, recent: Sequence[StepValues]) -> Suspicion | None:
-        values = recent[-1]
-        self.rates.see(values)
+    def see_step(self, recent: Sequence[StepValues], rates: Rates) -> None:
+        """The step is the last of `recent`."""
+        values, self.has_new_block = recent[-1], False
         if values.loss is None or not math.isfinite(values.loss):
-            return None
+            return
         self.is_game |= values.takes_turns
         self.start += [values.loss] * (len(self.start) < 2)
         self._steps.append(values)
         if len(self._steps) < BLOCK:
-            return None
+            return
         block = Span(self._steps[0], median(each.loss or 0.0 for each in self._steps))
-        self._steps = []
-        self._note_climb(block, list(recent))
+        self._steps, self.has_new_block = [], True
+        self._note_climb(block, list(recent), rates)
         self.blocks.append(block)
         if self.best is None or block.level < self.best.level:
             self.best = block
-        return self.judge(values)
+        if self.first_level is None:
+            self.first_level = block.level
 
-    def judge(self, values: StepValues) -> Suspicion | None:
-        raise NotImplementedError
-
-    def _note_climb(self, block: Span, steps: list[StepValues]) -> None:
+    def _note_climb(self, block: Span, steps: list[StepValues], rates: Rates) -> None:
         """A sudden climb shows against the latest blocks, and a slow one against the best."""
         start, climb = max(self.start), self.climb
         if climb is not None and block.level <= climb.calm:
@@ -104,7 +115,7 @@ class LossRule(Rule):
                 noise = max((each.loss or 0.0 for each in steps[: -2 * BLOCK]), default=start)
                 high = max(calm, min(base + 0.25 * (block.level - base), noise + 2 * abs(noise)))
                 onset = _first_above(steps[-2 * BLOCK :], high)
-                lead = lead_of(steps, onset.steps_done, self.rates)
+                lead = lead_of(steps, onset.steps_done, rates)
                 self.climb = _Climb(onset, base, calm, lead)
                 return
 

@@ -46,7 +46,7 @@ class Evidence:
         moved: The share of each 16-bit weight's values that the step changed.
         kept_graphs: Of how many earlier sampled steps the autograd graph is still alive.
         infers: Whether the model also ran without gradients in this step.
-        is_stuck: Whether the level of the loss is known to be where it started.
+        is_stuck: Whether the loss is where it started, and `no_progress` may yet report that.
     """
 
     step: int
@@ -129,6 +129,13 @@ class Evidence:
         return earlier - self.loss >= (1 - share) * abs(earlier)
 
     @property
+    def is_sound(self) -> bool:
+        """Whether the step was not skipped, with finite gradients and no NaN in a weight."""
+        has_nan = any(map(math.isnan, self.weight_norms.values()))
+        is_finite = all(map(math.isfinite, self.gradient_norms.values()))
+        return is_finite and not (has_nan or self.skipped)
+
+    @property
     def is_at_chance(self) -> bool:
         return (self.loss or 0.0) > _AT_CHANCE * (self.chance_loss or math.inf)
 
@@ -161,6 +168,12 @@ class Evidence:
 def owner_of(name: str) -> str:
     """The module that holds a parameter or a submodule."""
     return name.rpartition(".")[0]
+
+
+def around(names: Iterable[str]) -> str:
+    """The innermost module that holds or is each of these. Empty for the whole model."""
+    shared = set.intersection(*(set(enclosing(name)) for name in names))
+    return max(shared, key=len, default="")
 
 
 def enclosing(name: str) -> list[str]:

@@ -8,7 +8,6 @@ from statistics import median
 
 from layerscope.diagnostics.evidence import Evidence, owner_of
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
-from layerscope.diagnostics.thresholds import Thresholds
 
 _FEWEST_LAYERS = 4
 _AT_CHANCE = 0.7  # the power of the ratio that is enough for a model that is not learning
@@ -24,18 +23,16 @@ class VanishingGradients(Rule):
     # The layers that follow get an input that hardly varies, so their units come to a stand.
     explains = ("update_too_small", "gradient_underflow", "dead_units", "saturated_units")
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
-        self._streak, self._was_sound, self._was_new = Streak(), False, False
+    def start(self) -> None:
+        self._was_sound = False
 
     def look(self, evidence: Evidence) -> Suspicion | None:
         norms = _norms_by_depth(evidence)
-        self._was_new |= not evidence.steps_done and evidence.looks_untrained()
-        is_idle = evidence.is_at_chance or (self._was_new and evidence.is_stuck)
+        is_idle = evidence.is_at_chance or (self.run.is_new and evidence.is_stuck)
         rise, lowest = _rise(list(norms.values())), self.thresholds.vanishing_ratio**_AT_CHANCE
         holds = rise >= (lowest if is_idle else self.thresholds.vanishing_ratio)
         self._was_sound |= len(norms) >= _FEWEST_LAYERS and rise < lowest
-        if not self._streak.extend(evidence, holds):
+        if not self.streak.extend(evidence, holds):
             return None
         first, *_, last = norms
         advice = (
@@ -49,7 +46,7 @@ class VanishingGradients(Rule):
             _layer(first),
             f"the gradient's norm shrinks over {len(norms)} layers, from {norms[last]:.2g} in "
             f"{last} to {norms[first]:.2g} in {first}, so the early layers hardly learn. {advice}",
-            self._streak.lasted(self.thresholds.patience),
+            self.streak.lasted(self.thresholds.patience),
         )
 
 
@@ -63,9 +60,7 @@ class ExplodingGradients(Rule):
         "update_too_small",
     )
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
-        self._streak = Streak()
+    def start(self) -> None:
         self._history: deque[tuple[float, float | None]] = deque(maxlen=_HISTORY)
         self._peaks: dict[str, float] = {}
         self._in_layer, self._largest_loss = Streak(), 0.0
@@ -102,7 +97,7 @@ class ExplodingGradients(Rule):
         peaks = {name: evidence.peaks[name] for name in layers if evidence.peaks.get(name)}
         backward = _rise(list(norms.values())[::-1]) >= limit
         forward = _rise(list(peaks.values())) >= limit and max(peaks.values()) >= limit
-        if not self._streak.extend(evidence, backward or forward):
+        if not self.streak.extend(evidence, backward or forward):
             return None
         first, *_, last = norms
         if backward:
@@ -119,7 +114,7 @@ class ExplodingGradients(Rule):
         return Suspicion(
             _layer(first),
             f"{seen}. Try smaller initial weights, normalization or residual connections.",
-            self._streak.lasted(self.thresholds.patience),
+            self.streak.lasted(self.thresholds.patience),
         )
 
     def _spike(self, evidence: Evidence) -> Suspicion | None:
@@ -160,10 +155,6 @@ class GradientUnderflow(Rule):
     kind = "gradient_underflow"
     explains = ("vanishing_gradients", "update_too_small")
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
-        self._streak = Streak()
-
     def look(self, evidence: Evidence) -> Suspicion | None:
         layers = evidence.half_gradients
         faint = [name for name, gradient in layers.items() if 0 < gradient.peak <= _FP16_FLOOR]
@@ -177,7 +168,7 @@ class GradientUnderflow(Rule):
         lost = [name for name in faint if layers[name].zeros >= share]
         # A lone faint layer stands before a gate or an adapter that starts at zero.
         silent = [name for name, gradient in layers.items() if gradient.peak <= _FP16_FLOOR]
-        if not self._streak.extend(evidence, bool(lost) and len(silent) >= share * len(layers)):
+        if not self.streak.extend(evidence, bool(lost) and len(silent) >= share * len(layers)):
             return None
         name = lost[-1]  # the first that the backward pass meets
         remedy = (
@@ -190,7 +181,7 @@ class GradientUnderflow(Rule):
             f"{layers[name].zeros:.0%} of the fp16 gradient of its output is zero, and the largest "
             f"value is {layers[name].peak:.2g}, where fp16 ends at 6e-08."
             f"{likewise(lost[::-1], name)} {remedy}.",
-            self._streak.lasted(self.thresholds.patience),
+            self.streak.lasted(self.thresholds.patience),
         )
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from layerscope.diagnostics.evidence import enclosing, owner_of
+from layerscope.diagnostics.evidence import around, owner_of
 from layerscope.diagnostics.jumps import DELAY
 from layerscope.readings.step_values import ABSENT, StepValues
 from layerscope.stats.quiet import quietly
@@ -146,8 +146,7 @@ def _common(names: Sequence[str]) -> str:
     """The one parameter, or the smallest module that holds them all. Empty for the whole model."""
     if len(names) == 1:
         return names[0]
-    shared = set.intersection(*(set(enclosing(name)) for name in names))
-    module = max(shared, key=len, default="")
+    module = around(names)
     # A list of blocks, or the body under a head, says no more than "the model" does.
     is_one_layer = all(owner_of(name) == module for name in names)
     return module if is_one_layer or any(part.isdigit() for part in module.split(".")) else ""

@@ -4,7 +4,6 @@ import numpy as np
 
 from layerscope.diagnostics.evidence import Evidence
 from layerscope.diagnostics.rule import Rule, Suspicion
-from layerscope.diagnostics.thresholds import Thresholds
 
 _WARM_UP_STEPS = 20
 _SHORTEST, _LONGEST = 8, 64  # samples
@@ -33,16 +32,13 @@ class MemoryLeak(Rule):
     kind = "memory_leak"
     needs_gradients = False
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
-        self._start: int | None = None
+    def start(self) -> None:
         self._histories: dict[str, list[tuple[int, int]]] = {}
         self._always_infers = True
 
     def look(self, evidence: Evidence) -> Suspicion | None:
         self._always_infers &= evidence.infers
-        self._start = evidence.steps_done if self._start is None else self._start
-        if evidence.steps_done < self._start + _WARM_UP_STEPS:
+        if evidence.steps_done < (self.run.first_sample or 0) + _WARM_UP_STEPS:
             return None
         for name, size in evidence.memory.items():
             history = self._histories.setdefault(name, [])

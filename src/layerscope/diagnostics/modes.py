@@ -3,9 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from layerscope.diagnostics.evidence import Evidence, enclosing, owner_of
+from layerscope.diagnostics.evidence import Evidence, around, enclosing, owner_of
 from layerscope.diagnostics.rule import Rule, Suspicion, listed
-from layerscope.diagnostics.thresholds import Thresholds
 
 _SAMPLES = 2  # not in a row, since each epoch may begin with `train()`
 
@@ -18,17 +17,14 @@ class EvalMode(Rule):
 
     kind = "eval_mode"
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._never_trained: set[str] | None = None
         self._last_training: dict[int | None, int] = {}
         self._samples: Counter[int | None] = Counter()
-        self._was_new = False
 
     def look(self, evidence: Evidence) -> Suspicion | None:
         evaluating, never = evidence.evaluating, self._never_trained
         never = self._never_trained = set(evaluating) if never is None else never & set(evaluating)
-        self._was_new |= not evidence.steps_done and evidence.looks_untrained()
         layers: dict[int | None, list[str]] = defaultdict(list)
         for name, role in evidence.roles.items():
             if name in evidence.gradients and (role.stepped or not evidence.has_optimizer):
@@ -38,7 +34,7 @@ class EvalMode(Rule):
             if not all(owner in evaluating for owner in owners):
                 self._last_training[optimizer] = evidence.step
                 continue
-            place = _around(owners)
+            place = around(owners)
             changed = [
                 name
                 for name, effect in evaluating.items()
@@ -61,17 +57,11 @@ class EvalMode(Rule):
                 )
                 # A new BatchNorm has no statistics to keep, so it does not normalize at all.
                 norms = {name for name in changed if evaluating[name] == "batch statistics"}
-                is_unfitted = self._was_new and not norms.isdisjoint(owners)
+                is_unfitted = self.run.is_new and not norms.isdisjoint(owners)
                 self._samples[optimizer] += is_unfitted
                 is_certain = self._samples[optimizer] >= _SAMPLES or not is_unfitted
                 found.append(Suspicion(place or "model", message, is_certain, not is_unfitted))
         return max(found, key=lambda each: (not each.is_note, each.certain), default=None)
-
-
-def _around(owners: Sequence[str]) -> str:
-    """The innermost module around all of these."""
-    shared = set.intersection(*(set(enclosing(owner)) for owner in owners))
-    return max(shared, key=len, default="")
 
 
 def _effects(names: Sequence[str], evidence: Evidence) -> str:

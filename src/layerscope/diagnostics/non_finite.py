@@ -14,7 +14,6 @@ from layerscope.diagnostics.evidence import Evidence, enclosing
 from layerscope.diagnostics.leaders import Rates, lead_of
 from layerscope.diagnostics.readers.non_finite import NonFiniteOutput, NonFinitePath
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion
-from layerscope.diagnostics.thresholds import Thresholds
 from layerscope.readings.step_values import StepValues
 
 _SKIPS = 30  # a GradScaler halves its scale at each, so it needs far fewer to find one
@@ -43,24 +42,20 @@ class NonFinite(Rule):
     kind = "non_finite"
     explains = ("loss_spike", "no_progress")
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._routine: set[tuple[str, str]] = set()  # what was non-finite to no effect
         self._were_finite: set[str] = set()
         self._masks: set[str] = set()
         self._overflows = Streak()
         self._last_clean: Evidence | StepValues | None = None
         self._sample = Evidence(0, 0)
-        self._rates = Rates()
         self._unplaced: Suspicion | None = None
 
     def look(self, evidence: Evidence) -> Suspicion | None:
         self._sample = Evidence(0, 0, has_optimizer=evidence.has_optimizer, called=evidence.called)
         return self._placed(evidence)
 
-    def follow(self, recent: Sequence[StepValues]) -> Suspicion | None:
-        values = recent[-1]
-        self._rates.see(values)
+    def follow(self, values: StepValues) -> Suspicion | None:
         if self._unplaced is not None and self._unplaced.at is not None:
             is_late = values.steps_done - self._unplaced.at.steps_done > _LONGEST_WAIT
             return self.conclude() if is_late else None
@@ -92,7 +87,7 @@ class NonFinite(Rule):
         is_partly_finite = 0 < len(spoilt) < len(evidence.gradient_norms)
         if is_in_weight or (is_partly_finite and math.isfinite(values.loss or 0.0)):
             return replace(found, message=f"{found.message}{_in_batch(values)}")
-        self._unplaced = _unplaced(recent, self._rates, self._context(evidence))
+        self._unplaced = _unplaced(self.run.recent, self.run.rates, self._context(evidence))
         return None
 
     def conclude(self) -> Suspicion | None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from layerscope.diagnostics.evidence import Evidence
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
-from layerscope.diagnostics.thresholds import Thresholds
 
 _HARDLY_ANY = 0.1  # of the values that have a gradient
 
@@ -30,8 +29,7 @@ class UpdatesLostToRounding(Rule):
     kind = "updates_lost_to_rounding"
     explains = ("update_too_small",)
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._histories: dict[str, _History] = defaultdict(_History)
 
     def look(self, evidence: Evidence) -> Suspicion | None:

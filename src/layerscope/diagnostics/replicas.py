@@ -1,8 +1,7 @@
 """Ranks that should hold the same weights, and do not."""
 
 from layerscope.diagnostics.evidence import Evidence
-from layerscope.diagnostics.rule import Rule, Streak, Suspicion
-from layerscope.diagnostics.thresholds import Thresholds
+from layerscope.diagnostics.rule import Rule, Suspicion
 
 _ROUNDING = 1e-5  # two kinds of device may sum up the same values differently
 _SAMPLES = 2
@@ -13,9 +12,7 @@ class ReplicasDiffer(Rule):
 
     kind = "replicas_differ"
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
-        self._streak = Streak()
+    def start(self) -> None:
         self._last_equal: dict[str, int] = {}
 
     def look(self, evidence: Evidence) -> Suspicion | None:
@@ -27,7 +24,7 @@ class ReplicasDiffer(Rule):
         apart = [name for name, each in replicas.items() if each.spread > _ROUNDING]
         self._last_equal.update(dict.fromkeys(replicas.keys() - set(apart), evidence.step))
         promised = [name for name in apart if replicas[name].is_promised]
-        self._streak.extend(evidence, bool(promised))
+        self.streak.extend(evidence, bool(promised))
         if not (names := promised or [name for name in apart if name in self._last_equal]):
             return None
         name, since = names[0], self._last_equal.get(names[0])
@@ -45,6 +42,6 @@ class ReplicasDiffer(Rule):
             f"the ranks hold different values in {len(names)} of the {len(replicas)} trainable "
             f"tensors. This one's mean or standard deviation varies over the ranks by "
             f"{replicas[name].spread:.1g} of its size.{seen} {remedy}",
-            self._streak.lasted(_SAMPLES),
+            self.streak.lasted(_SAMPLES),
             is_note=not promised,
         )

@@ -1,14 +1,14 @@
 """What the rules have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from layerscope.diagnostics.evidence import Evidence
+from layerscope.diagnostics.so_far import RunSoFar
 from layerscope.diagnostics.thresholds import Thresholds
 from layerscope.errors import first_few
 from layerscope.readings.step_values import StepValues
-from layerscope.records import Finding
 
 _NAMES_SHOWN = 4
 
@@ -38,20 +38,21 @@ class Rule:
     """Whether it is kept from a step that was skipped, or whose gradients are not finite."""
     needs_every_step: ClassVar[bool] = False
     """Whether it can find nothing without `follow`."""
-    found: Sequence[Finding] = ()
-    """What all rules have found in the run so far."""
-    noted: Mapping[str, Finding] = {}
-    """The first mere suspicion of each kind."""
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        self.thresholds = thresholds
+    def __init__(self, thresholds: Thresholds, run: RunSoFar) -> None:
+        self.thresholds, self.run = thresholds, run
+        self.streak = Streak()  # for a rule that follows a single condition
+        self.start()
+
+    def start(self) -> None:
+        """Set up whatever else the rule remembers."""
 
     def look(self, evidence: Evidence) -> Suspicion | None:
         """At a sampled step."""
         return None
 
-    def follow(self, recent: Sequence[StepValues]) -> Suspicion | None:
-        """At every step, which is the last of `recent`."""
+    def follow(self, values: StepValues) -> Suspicion | None:
+        """At every step."""
         return None
 
     def conclude(self) -> Suspicion | None:

@@ -1,9 +1,6 @@
 """A learning rate that is gone too early."""
 
-from collections.abc import Sequence
-
 from layerscope.diagnostics.rule import Rule, Suspicion
-from layerscope.diagnostics.thresholds import Thresholds
 from layerscope.readings.step_values import StepValues
 
 # A share of the highest rate, and for how many times the steps before it must hold.
@@ -17,18 +14,14 @@ class RateVanished(Rule):
     explains = ("update_too_small", "updates_lost_to_rounding")
     needs_every_step = True
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
-        self._highest = 0.0
+    def start(self) -> None:
         self._since: dict[float, StepValues] = {}
 
-    def follow(self, recent: Sequence[StepValues]) -> Suspicion | None:
-        values = recent[-1]
+    def follow(self, values: StepValues) -> Suspicion | None:
         if values.rate is None:
             return None
-        self._highest = max(self._highest, values.rate)
         for share, factor in _VANISHED.items():
-            if values.rate > share * self._highest:
+            if values.rate > share * self.run.rates.highest:
                 self._since.pop(share, None)
                 continue
             since = self._since.setdefault(share, values)
@@ -38,13 +31,13 @@ class RateVanished(Rule):
         return None
 
     def _describe(self, rate: float, gone: int) -> str:
-        if not self._highest:
+        if not (highest := self.run.rates.highest):
             return (
                 f"the learning rate has been zero for {gone} steps. Call the scheduler's step() "
                 "after the optimizer's."
             )
         return (
-            f"the learning rate has fallen from {self._highest:.3g} to {rate:.3g}, and has been "
+            f"the learning rate has fallen from {highest:.3g} to {rate:.3g}, and has been "
             f"next to nothing for {gone} steps. Check the schedule's length, and whether it counts "
             "epochs but is stepped after each batch."
         )

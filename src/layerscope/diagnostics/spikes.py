@@ -2,15 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
 from layerscope.diagnostics.evidence import Evidence
 from layerscope.diagnostics.jumps import DELAY, FAR, Jump, Jumps
-from layerscope.diagnostics.leaders import RATE_JUMP, Lead, Rates, lead_of
+from layerscope.diagnostics.leaders import RATE_JUMP, Lead, lead_of
 from layerscope.diagnostics.rule import Rule, Suspicion
-from layerscope.diagnostics.thresholds import Thresholds
 from layerscope.readings.step_values import StepValues
 
 _LEAST_JUMP, _CLEAR_JUMP = 0.25, 0.5  # of the level
@@ -77,13 +75,10 @@ class LossSpike(Rule):
     kind = "loss_spike"
     needs_every_step = True
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._jumps = Jumps(_LEAST_JUMP, _NEAR)
         self._open: _Spike | None = None
-        self._first: float | None = None
         self._largest = self._chance = 0.0
-        self._rates = Rates()
         self._unsettled: deque[StepValues] = deque()
         self._is_erratic = False
 
@@ -93,18 +88,16 @@ class LossSpike(Rule):
         self._largest = max(self._largest, self._chance)
         return None
 
-    def follow(self, recent: Sequence[StepValues]) -> Suspicion | None:
-        values, spike = recent[-1], self._open
-        self._rates.see(values)
+    def follow(self, values: StepValues) -> Suspicion | None:
+        spike = self._open
         if values.loss is None:
             return None
         if not math.isfinite(values.loss):
             return self.conclude()
-        self._first = abs(values.loss) if self._first is None else self._first
         self._is_erratic |= values.takes_turns or values.loss < 0
         jump = self._jumps.see(values.loss)
         if spike is None and jump is not None:
-            spike = self._open = self._begin(list(recent), jump)
+            spike = self._open = self._begin(list(self.run.recent), jump)
         elif spike is not None:
             spike.steps.append(values)
         self._unsettled.append(values)
@@ -121,7 +114,7 @@ class LossSpike(Rule):
             return None
         peak = spike.jump.level + max(spike.rises)
         is_fault = self._is_fault(spike, peak)
-        is_high = spike.is_clear and peak > 0.5 * (self._first or 0.0)
+        is_high = spike.is_clear and peak > 0.5 * abs(self.run.course.start[0])
         if not is_fault and (self._is_erratic or not is_high):
             return None
         onset = spike.steps[0]
@@ -150,7 +143,7 @@ class LossSpike(Rule):
                 break
             start -= 1
         rates = [each.rate or 0.0 for each in recent[max(start - DELAY, 0) :]]
-        lead = lead_of(recent, recent[start].steps_done, self._rates)
+        lead = lead_of(recent, recent[start].steps_done, self.run.rates)
         is_restart = lead.cause != "rate" and rates[-1] > RATE_JUMP * min(rates)
         return _Spike(jump, self._largest, lead, is_restart, recent[start:])
 
@@ -160,7 +153,7 @@ class LossSpike(Rule):
             return True
         if self._is_erratic or spike.is_restart:
             return False
-        first, has_cause = self._first or 0.0, bool(spike.lead.cause)
+        first, has_cause = abs(self.run.course.start[0]), bool(spike.lead.cause)
         is_steady = jump.spread < _STEADY * jump.level
         # One hard batch that leaves no trace is part of many a data set.
         alarming = _NEAR_CHANCE * self._chance or _HUGE / 3 * spike.earlier

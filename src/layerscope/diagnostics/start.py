@@ -5,7 +5,6 @@ import math
 from layerscope.diagnostics.evidence import Evidence, owner_of
 from layerscope.diagnostics.readers.raw_inputs import FAR_ABOVE_ONE, RawInput
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion
-from layerscope.diagnostics.thresholds import Thresholds
 
 _FAR_BELOW_ONE = 0.005  # the largest magnitude; an image that is divided by 255 twice has 0.0039
 _FEWEST_STEPS = 99  # at chance level, which show that a large input does harm
@@ -28,28 +27,22 @@ class InputScale(Rule):
     )
     needs_gradients = False
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
-        self._first: Evidence | None = None
-        self._is_new = False
+    def start(self) -> None:
         self._small, self._stuck = Streak(), Streak()
 
     def look(self, evidence: Evidence) -> Suspicion | None:
-        if self._first is None:
-            self._first = Evidence(evidence.step, evidence.steps_done, loss=evidence.loss)
-            self._is_new = evidence.looks_untrained()
         large = [name for name, given in evidence.inputs.items() if _is_large(given)]
         is_small = bool(evidence.inputs) and all(map(_is_small, evidence.inputs.values()))
         self._small.extend(evidence, is_small)
         self._stuck.extend(evidence, bool(large) and evidence.is_at_chance)
         if large:
             name = large[0]
-            is_plain = evidence.steps_done == self._first.steps_done and _is_felt(name, evidence)
+            is_plain = evidence.steps_done == self.run.first_sample and _is_felt(name, evidence)
             is_plain |= self._stuck.lasted(self.thresholds.patience, _FEWEST_STEPS)
         elif self._small.lasted(self.thresholds.patience):
             name = next(iter(evidence.inputs))
-            is_plain = self._first.loss is not None and self._first.loss > 0
-            is_plain = is_plain and not evidence.loss_fell(self._first.loss, _LEARNING)
+            first = self.run.first_loss or 0.0
+            is_plain = first > 0 and not evidence.loss_fell(first, _LEARNING)
         else:
             return None
         given = evidence.inputs[name]
@@ -61,7 +54,7 @@ class InputScale(Rule):
             f"{share * (0 < given.large < given.features)}, where the usual initial weights are "
             "made for about 1. Standardize the data, and check that images are divided by 255 "
             "exactly once.",
-            is_note=not (is_plain and self._is_new) or _is_normalized(name, evidence),
+            is_note=not (is_plain and self.run.looked_untrained) or _is_normalized(name, evidence),
         )
 
 
@@ -129,8 +122,7 @@ class FirstLossHigh(Rule):
     kind = "first_loss_high"
     needs_gradients = False
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._suspicion: Suspicion | None = None
 
     def look(self, evidence: Evidence) -> Suspicion | None:
@@ -146,7 +138,7 @@ class FirstLossHigh(Rule):
         if loss < max(_HIGH * found.chance, found.chance + _HIGH_NATS):
             return None
         last = _last_layer(evidence)
-        is_new = evidence.looks_untrained() or _is_new_and_large(last, evidence)
+        is_new = self.run.is_new or _is_new_and_large(last, evidence)
         return Suspicion(
             last or "model",
             f"the first cross-entropy is {'about ' * bool(found.error)}{found.loss:.3g}, where an "

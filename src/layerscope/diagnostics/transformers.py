@@ -7,7 +7,6 @@ import numpy as np
 
 from layerscope.diagnostics.evidence import Evidence
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise, listed
-from layerscope.diagnostics.thresholds import Thresholds
 from layerscope.readings.attention import Attention
 from layerscope.readings.routers import Load
 
@@ -23,8 +22,7 @@ _FEWEST_TOKENS = 32  # for each expert, over a streak
 class AttentionLogitsLarge(Rule):
     kind = "attention_logits_large"
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._first: dict[str, tuple[int, float]] = {}
         self._streaks: dict[str, Streak] = defaultdict(Streak)
         self._born: set[str] = set()
@@ -35,7 +33,7 @@ class AttentionLogitsLarge(Rule):
         for name, found in layers.items():
             self._first.setdefault(name, (evidence.step, found.max_logit))
             is_sharp = found.entropy < _BORN_SHARP and found.max_logit >= _BORN_LARGE * limit
-            if is_sharp and not evidence.steps_done and evidence.looks_untrained():
+            if is_sharp and not evidence.steps_done and self.run.is_new:
                 self._born.add(name)
             holds = self._has_grown(name, found) or found.entropy < _ONE_HOT
             holds = (holds and found.max_logit >= limit) or (is_sharp and name in self._born)
@@ -85,8 +83,7 @@ class RouterCollapse(Rule):
 
     kind = "router_collapse"
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._routers: dict[str, _Lopsided] = {}
 
     def look(self, evidence: Evidence) -> Suspicion | None:

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from layerscope.diagnostics.evidence import Evidence, owner_of
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
-from layerscope.diagnostics.thresholds import Thresholds
 from layerscope.readings.units import SHARE_OF_VALUES, UnitStates
 
 _FEWEST_VALUES = 64  # for each unit; an expert may see only a few inputs in a batch
@@ -27,8 +26,7 @@ class _FlatUnits(Rule):
     fewest_units: ClassVar[int]
     """A single gate may well stay shut, and a toy's few units may all work as switches."""
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._layers: dict[str, _Stuck] = {}
 
     def look(self, evidence: Evidence) -> Suspicion | None:
@@ -102,20 +100,15 @@ class SaturatedUnits(_FlatUnits):
     saturates = True
     fewest_units = 8
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
-        self._first_loss: float | None = None
+    def start(self) -> None:
+        super().start()
         self._born: set[str] | None = None
-        self._was_new = False
         self._optimizers: dict[str | None, set[int | None]] = {}
 
     def look(self, evidence: Evidence) -> Suspicion | None:
-        if self._first_loss is None:
-            self._first_loss = evidence.loss
-        self._was_new |= not evidence.steps_done and evidence.looks_untrained()
         if self._born is None and evidence.units:  # the first sample only finds the layers
             is_early = evidence.steps_done < self.thresholds.patience_steps
-            layers = evidence.units.items() if is_early and self._was_new else ()
+            layers = evidence.units.items() if is_early and self.run.is_new else ()
             self._born = {name for name, (_, each) in layers if each.shares.mean() >= self.limit()}
         self._optimizers = defaultdict(set)
         for key, role in evidence.roles.items():
@@ -134,7 +127,7 @@ class SaturatedUnits(_FlatUnits):
 
         Nor to a generator's last layer, which feeds another model and may draw pure black.
         """
-        if name not in self._layers and evidence.loss_fell(self._first_loss, _SOLVED):
+        if name not in self._layers and evidence.loss_fell(self.run.first_loss, _SOLVED):
             return False
         following = evidence.units[name][0].next_layer
         return len(self._optimizers[name] | self._optimizers[following]) == 1
@@ -154,10 +147,6 @@ class SymmetricUnits(Rule):
     kind = "symmetric_units"
     explains = (*DeadUnits.explains, "dead_units", "saturated_units", "exploding_gradients")
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
-        self._streak = Streak()
-
     def look(self, evidence: Evidence) -> Suspicion | None:
         gaps, norms = evidence.unit_gaps, evidence.gradient_norms
         names = [
@@ -168,7 +157,7 @@ class SymmetricUnits(Rule):
         ]
         if not any(norms.get(name) for name in evidence.matrices()):  # zeros block all gradients
             names = [name for name, gap in gaps.items() if not gap and name in norms]
-        if not self._streak.extend(evidence, bool(names)):
+        if not self.streak.extend(evidence, bool(names)):
             return None
         names = evidence.by_depth(names)
         layers = [owner_of(name) or "model" for name in names]
@@ -178,7 +167,7 @@ class SymmetricUnits(Rule):
             f"its {evidence.roles[names[0]].shape[0]:,} units started with equal weights and still "
             f"have them at this step, so they all compute the same.{likewise(layers, layers[0])} "
             "Start from random weights, and not from a constant.",
-            self._streak.lasted(patience - 1, steps),
+            self.streak.lasted(patience - 1, steps),
         )
 
 

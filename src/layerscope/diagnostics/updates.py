@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from layerscope.diagnostics.evidence import Evidence
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
-from layerscope.diagnostics.thresholds import Thresholds
 
 _TOO_SMALL_TO_START = 3e-4  # enough for fine-tuning, but it takes no new model away from chance
 _BLOWN_UP = 5.0
@@ -40,8 +39,7 @@ class UpdateTooLarge(Rule):
         "update_too_small",
     )
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._open: _LargeStep | None = None
         self._last_layer = Streak()
 
@@ -112,10 +110,8 @@ class UpdateTooSmall(Rule):
 
     kind = "update_too_small"
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._groups: dict[tuple[int | None, int], _Group] = {}
-        self._was_new = False
 
     def look(self, evidence: Evidence) -> Suspicion | None:
         thresholds = self.thresholds
@@ -130,8 +126,7 @@ class UpdateTooSmall(Rule):
                 members.setdefault((role.optimizer, role.group), {})[name] = ratio
         found, limit = None, thresholds.min_update_ratio
         largest = max((ratio for each in members.values() for ratio in each.values()), default=0.0)
-        self._was_new |= not evidence.steps_done and evidence.looks_untrained()
-        if self._was_new and evidence.is_at_chance and largest < _TOO_SMALL_TO_START:
+        if self.run.is_new and evidence.is_at_chance and largest < _TOO_SMALL_TO_START:
             limit = max(limit, _TOO_SMALL_TO_START)
         for key, ratios in members.items():
             name = max(ratios, key=lambda name: ratios[name])

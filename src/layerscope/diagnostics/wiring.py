@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from layerscope.diagnostics.evidence import Evidence, enclosing, owner_of
 from layerscope.diagnostics.readers.unregistered import Unregistered
 from layerscope.diagnostics.rule import Rule, Streak, Suspicion, likewise
-from layerscope.diagnostics.thresholds import Thresholds
 
 
 class _Idle(Rule):
@@ -18,8 +17,7 @@ class _Idle(Rule):
         trained: Those that have been seen to change.
     """
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self.trained: set[str] = set()
         self._last_seen: dict[str, tuple[float, float]] = {}
         self._streaks: dict[str, Streak] = {}
@@ -50,8 +48,8 @@ class NotInOptimizer(_Idle):
 
     kind = "not_in_optimizer"
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
+        super().start()
         self._were_held: set[str] = set()
 
     def look(self, evidence: Evidence) -> Suspicion | None:
@@ -84,8 +82,7 @@ class UnregisteredParameters(Rule):
 
     kind = "unregistered_parameters"
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
         self._first: dict[str, tuple[int, Unregistered]] = {}
 
     def look(self, evidence: Evidence) -> Suspicion | None:
@@ -119,8 +116,8 @@ class UnregisteredParameters(Rule):
 class NoGradient(_Idle):
     kind = "no_gradient"
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
+    def start(self) -> None:
+        super().start()
         self._ran: set[str] = set()
 
     def look(self, evidence: Evidence) -> Suspicion | None:
@@ -160,13 +157,9 @@ class GradientsNotZeroed(Rule):
     kind = "gradients_not_zeroed"
     explains = ("update_too_large", "exploding_gradients", "dead_units", "saturated_units")
 
-    def __init__(self, thresholds: Thresholds) -> None:
-        super().__init__(thresholds)
-        self._streak = Streak()
-
     def look(self, evidence: Evidence) -> Suspicion | None:
         names = [name for name in evidence.roles if name in evidence.stale_gradients]
-        if not self._streak.extend(evidence, bool(names)):
+        if not self.streak.extend(evidence, bool(names)):
             return None
         roles, name = evidence.roles, names[0]
         held = [other for other in roles if roles[other].optimizer == roles[name].optimizer]
@@ -177,7 +170,7 @@ class GradientsNotZeroed(Rule):
             f"each backward pass adds to gradients that the optimizer has already used: that of "
             f"{name} had a norm of {norm:.3g} before this step's first. "
             "Call optimizer.zero_grad() once for each optimizer.step().",
-            self._streak.lasted(2),
+            self.streak.lasted(2),
         )
 
 

@@ -113,9 +113,9 @@ class AttentionLayers(FunctionReader[_AttentionListener, Attention]):
         """The layers share their causal mask, which takes several launches to make."""
         return lru_cache(maxsize=2)(logits.future_of)
 
-    def tallies(self) -> Tree:
+    def tallies(self, passes: list[_AttentionListener]) -> Tree:
         calls: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
-        for heard in self.passes:
+        for heard in passes:
             for name, tallies in heard.tallies.items():
                 calls[name] += tallies
         tables = {name: np.array(tallies, np.float64) for name, tallies in calls.items()}

@@ -15,7 +15,6 @@ from layerscope.hooks.selection import Selection
 from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.stats import OnDevice, is_plain
 
 if TYPE_CHECKING:
@@ -74,7 +73,6 @@ class FunctionReader(Reader, Generic[L, T]):
         self.places: dict[str, str] = {}
         self._obstacles: dict[str, str] = {}
         self._opened: set[str] = set()
-        self.passes: list[L] = []
         self._started: deque[tuple[Callable[..., None], list[OnDevice]]] = deque()
         self._subscription = step.hooks.subscribe(partial(self.listener, self))
         root = step.target.model if step.target.root is None else step.target.root
@@ -125,22 +123,20 @@ class FunctionReader(Reader, Generic[L, T]):
         self._started.append((take, list(map(OnDevice, results))))
         self._take(wait=False)
 
-    def tallies(self) -> Tree:
+    def tallies(self, passes: list[L]) -> Tree:
         """What `passes` have heard, in the form in which it is merged over the ranks."""
         raise NotImplementedError
 
     def readings(self, tallies: Tree) -> dict[str, T]:
         raise NotImplementedError
 
-    def at_end(self, batch: SummaryBatch) -> None:
-        self.passes = self._subscription.take()
-
     def conclude(self) -> Tree:
+        passes = self._subscription.take()
         self._take(wait=True)
         return {
-            "tallies": self.tallies(),
+            "tallies": self.tallies(passes),
             "obstacles": self._subscription.obstacles,
-            "opened": dict.fromkeys(name for heard in self.passes for name in heard.opened),
+            "opened": dict.fromkeys(name for heard in passes for name in heard.opened),
         }
 
     def merge(self, whole: Tree) -> None:
@@ -150,7 +146,6 @@ class FunctionReader(Reader, Generic[L, T]):
 
     def release(self) -> None:
         self._started.clear()
-        self.passes = []
 
     def _take(self, *, wait: bool) -> None:
         while self._started and (wait or all(each.has_arrived for each in self._started[0][1])):

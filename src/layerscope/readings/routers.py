@@ -145,9 +145,9 @@ class Routers(FunctionReader[_RouterListener, Load]):
         own, callers = names_used(self.modules[name]), names_used(self.modules[caller])
         return name if "topk" in own or (_CHOICES & own and "topk" not in callers) else caller
 
-    def tallies(self) -> Tree:
+    def tallies(self, passes: list[_RouterListener]) -> Tree:
         whole: dict[tuple[str, int], Any] = {}
-        for heard in self.passes:
+        for heard in passes:
             for key, counts in heard.tallies.items():
                 whole[key] = whole.get(key, 0) + counts
         return {key: Sum(counts) for key, counts in whole.items()}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from layerscope.compat.modules import running_module
 from layerscope.hooks.shards import local
 from layerscope.hooks.structure import Path
-from layerscope.hooks.subscription import Listener, Subscription
+from layerscope.hooks.subscription import Listener
 from layerscope.readings.outputs import Outputs
 from layerscope.readings.pending import PendingSummaries, settle
 from layerscope.readings.ranks import Tree
@@ -99,17 +99,10 @@ class Tracked(Reader):
         self._own: set[str] = set()
         self._free: dict[str, int] = {}
         self._tracking: Tracking | None = None
-        self._is_subscribed = False
-
-    @cached_property
-    def outputs(self) -> Outputs:
-        return Outputs(self.step.latest, scalars=True)
-
-    @cached_property
-    def _subscription(self) -> Subscription["_TrackedListener"]:
-        """Made at the first use of `track`, which most runs never come to."""
-        self._is_subscribed = True
-        return self.step.hooks.subscribe(lambda: _TrackedListener(self), _TrackedListener.absorb)
+        self.outputs = Outputs(step.latest, scalars=True)
+        self._subscription = step.hooks.subscribe(
+            lambda: _TrackedListener(self), _TrackedListener.absorb
+        )
 
     def listen(self, tracking: Tracking) -> None:
         self._tracking, tracking.reader = tracking, self
@@ -146,7 +139,7 @@ class Tracked(Reader):
     def conclude(self) -> Tree:
         tracking = self._tracking
         self.release()
-        if not self._is_subscribed:
+        if not self.marks:  # as in most runs
             return {}
         watched = Tracking.watched() if self._free else ()
         for name, key in self._free.items():

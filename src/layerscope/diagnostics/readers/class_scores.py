@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from layerscope.hooks.subscription import Listener
 from layerscope.readings.logits import evenly
 from layerscope.readings.ranks import Sum, Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.summary_batch import SummaryBatch
+from layerscope.readings.step import Step
 from layerscope.stats import OnDevice
 from layerscope.stats.cross_entropy import (
     Matrix,
@@ -29,9 +29,6 @@ from layerscope.stats.cross_entropy import (
     through_sigmoid,
     through_softmax,
 )
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 _VALUES = 2**17  # of one output
 _MOST_VALUES = 2**21  # of all outputs in a step
@@ -127,21 +124,17 @@ class ClassScores(Reader):
 
     name = "the logits"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.found: CrossEntropy | None = None
         self.room = _MOST_VALUES
-        self._passes: list[_ScoreListener] = []
         modules = outer_modules(step.target.model)
         self._subscription = step.hooks.subscribe(lambda: _ScoreListener(self))
         step.hooks.watch(self._subscription, modules, gradients=True)
 
-    def at_end(self, batch: SummaryBatch) -> None:
-        self._passes = self._subscription.take()
-
     def conclude(self) -> Tree:
         sums: dict[Any, Any] = defaultdict(float)
-        for heard in self._passes:
+        for heard in self._subscription.take():
             for (name, path), calls in heard.scores.items():
                 for key, row in filter(None, map(_judged, calls)):
                     sums[(name, path, *key)] += row
@@ -160,9 +153,6 @@ class ClassScores(Reader):
             found.append(CrossEntropy(name or "model", classes, *numbers, multiples, *flags))
         found.sort(key=lambda each: (not each.of_probabilities, not each.is_telling))
         self.found = next((e for e in found if e.is_telling or e.explains(self.step.loss)), None)
-
-    def release(self) -> None:
-        self._passes = []
 
 
 class _ScoreListener(Listener):

@@ -1,7 +1,5 @@
 """Reading how far apart the units of a layer are, where they have started out equal."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import nn
 
@@ -10,11 +8,9 @@ from layerscope.diagnostics.readers.row_samples import has_rows
 from layerscope.hooks.names import join, named_modules
 from layerscope.readings.ranks import Largest, Tree
 from layerscope.readings.reader import Reader
+from layerscope.readings.step import Step
 from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.stats import OnDevice
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 _FEWEST_UNITS = 4
 
@@ -28,7 +24,7 @@ class EqualUnits(Reader):
 
     name = "equal units"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.suspects: set[str] = set()
         self.gaps: dict[str, float] = {}

@@ -1,7 +1,7 @@
 """Reading whether the autograd graphs of earlier steps are still alive."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -10,10 +10,7 @@ from layerscope.hooks.structure import tensors_in
 from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Largest, Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.summary_batch import SummaryBatch
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
+from layerscope.readings.step import Step
 
 _MOST_MARKS = 64
 
@@ -33,7 +30,7 @@ class KeptGraphs(Reader, Listener):
 
     name = "kept graphs"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.marks: set[weakref.ref[GraphMark]] = set()
         self.kept = 0
@@ -51,10 +48,8 @@ class KeptGraphs(Reader, Listener):
             node.metadata[self._mark] = None
         (self._with if nodes else self._without).add(name)
 
-    def at_end(self, batch: SummaryBatch) -> None:
-        self._subscription.take()
-
     def conclude(self) -> Tree:
+        self._subscription.take()  # for its error, if it had one
         alive = [mark for mark in self.marks if mark() is not None]
         self.marks = {*alive[:_MOST_MARKS], weakref.ref(self._mark)}
         infers = self.infers or not self._with.isdisjoint(self._without)

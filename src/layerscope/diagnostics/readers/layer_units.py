@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,11 +14,8 @@ from layerscope.hooks.names import leaves
 from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.summary_batch import SummaryBatch
+from layerscope.readings.step import Step
 from layerscope.readings.units import UnitAxis, UnitCounts, UnitStates, unit_axes, unit_states
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +36,10 @@ class LayerUnits(Reader):
 
     name = "units"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.links: dict[str, Link] = {}
         self.found: dict[str, tuple[Link, UnitStates]] = {}
-        self._passes: list[_LinkListener] = []
         every_leaf = leaves(step.target.model)
         modules = {
             name: module
@@ -54,21 +50,16 @@ class LayerUnits(Reader):
         self._subscription = step.hooks.subscribe(listener)
         step.hooks.watch(self._subscription, modules)
 
-    def at_end(self, batch: SummaryBatch) -> None:
-        self._passes = self._subscription.take()
-
     def conclude(self) -> Tree:
-        links = {name: link for heard in self._passes for name, link in heard.links.items()}
-        return {"links": links, "counts": UnitCounts.settle(heard.units for heard in self._passes)}
+        passes = self._subscription.take()
+        links = {name: link for heard in passes for name, link in heard.links.items()}
+        return {"links": links, "counts": UnitCounts.settle(heard.units for heard in passes)}
 
     def merge(self, whole: Tree) -> None:
         for name, states in unit_states(whole["counts"]).items():
             if name in self.links:
                 self.found[name] = self.links[name], states
         self.links.update(whole["links"])
-
-    def release(self) -> None:
-        self._passes = []
 
 
 class _LinkListener(Listener):

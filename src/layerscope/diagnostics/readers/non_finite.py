@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,7 @@ from layerscope.hooks.names import join, named_modules
 from layerscope.hooks.structure import dotted, tensors_in
 from layerscope.readings.ranks import Largest, Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.summary_batch import SummaryBatch
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
+from layerscope.readings.step import Step
 
 _STATES = ("", "-inf", "inf", "NaN")  # from finite to worst
 _TAKES_MASKS = (nn.Softmax, nn.LogSoftmax)
@@ -75,7 +72,7 @@ class NonFiniteValues(Reader):
 
     name = "non-finite values"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.found: list[NonFinitePath] = []
         self.called: list[str] = []
@@ -86,7 +83,6 @@ class NonFiniteValues(Reader):
         self._modules = named_modules(step.target.model)
         self._batch: list[tuple[str, Range]] = []
         self._counts = {"batch": 0, "input": 0}
-        self._passes: list[ValueRanges] = []
         known = step.latest.summary_of
         self._subscription = step.hooks.subscribe(lambda: ValueRanges(self._count_zeros, known))
         self._subscription.on_inputs = self._entered
@@ -99,11 +95,9 @@ class NonFiniteValues(Reader):
     def see_batch(self, batch: Any) -> None:
         self._note_input("batch", batch)
 
-    def at_end(self, batch: SummaryBatch) -> None:
-        self._passes = self._subscription.take()
-
     def conclude(self) -> Tree:
-        calls = [call for heard in self._passes for call in heard.calls]
+        passes = self._subscription.take()
+        calls = [call for heard in passes for call in heard.calls]
         layers = {name for name, module in self._modules.items() if own_parameters(module)}
         peaks: dict[str, float] = {}
         for call in calls:
@@ -111,7 +105,7 @@ class NonFiniteValues(Reader):
                 peak = _peak(call.outputs[0])
                 peaks[call.module] = _larger(peak, peaks.get(call.module, 0.0))
         halves: dict[str, Tree] = {}
-        for arrival in (arrival for heard in self._passes for arrival in heard.arrivals):
+        for arrival in (arrival for heard in passes for arrival in heard.arrivals):
             if arrival.module in layers and arrival.values and arrival.zeros is not None:
                 peak, half = _peak(arrival.values), halves.get(arrival.module)
                 if half is None or peak > half["peak"].value:
@@ -120,7 +114,7 @@ class NonFiniteValues(Reader):
                         "kept": Largest(1 - arrival.zeros()),
                     }
         non_finite = {}
-        if (path := self._path()) is not None:
+        if (path := self._path(passes)) is not None:
             non_finite[repr(replace(path, rank=None))] = path
         return {
             "non_finite": non_finite,
@@ -137,7 +131,7 @@ class NonFiniteValues(Reader):
                 self.half_gradients[name] = HalfGradient(half["peak"].value, 1 - half["kept"].value)
 
     def release(self) -> None:
-        self._passes, self._batch, self.inputs = [], [], {}
+        self._batch, self.inputs = [], {}
 
     def _entered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.is_grad_enabled():
@@ -152,14 +146,15 @@ class NonFiniteValues(Reader):
                 self.inputs[key] = tensor.detach().clone()
         self._counts[kind] += 1
 
-    def _path(self) -> NonFinitePath | None:
+    def _path(self, passes: list[ValueRanges]) -> NonFinitePath | None:
         batch = {path: state for path, values in self._batch if (state := self._state([values]))}
         forward: list[NonFiniteOutput] = []
         ends_badly = False
-        for heard in self._passes:
+        for heard in passes:
             forward += self._sightings(heard)
             ends_badly |= any(self._state(call.outputs) for call in heard.calls[-1:])
-        backward = next(filter(None, map(self._backward_origin, self._passes)), None)
+        as_reached = sorted(passes, key=lambda heard: heard.reached_at)
+        backward = next(filter(None, map(self._backward_origin, as_reached)), None)
         if not (batch or forward or backward):
             return None
         target = self.step.target

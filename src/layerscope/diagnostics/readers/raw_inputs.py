@@ -1,7 +1,7 @@
 """Reading how large the data is when it reaches the model's first layers."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -12,11 +12,8 @@ from layerscope.hooks.structure import tensors_in
 from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.summary_batch import SummaryBatch
+from layerscope.readings.step import Step
 from layerscope.stats import OnDevice
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 FAR_ABOVE_ONE = 30.0
 """The root mean square of a feature that is far from unit scale."""
@@ -52,7 +49,7 @@ class RawInputs(Reader):
 
     name = "the first layers' input"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.found: dict[str, RawInput] = {}
         self.layers = {
@@ -60,17 +57,12 @@ class RawInputs(Reader):
             for name, module in leaves(step.target.model).items()
             if next(module.parameters(), None) is not None
         }
-        self.samples: dict[str, OnDevice] = {}
         self._subscription = step.hooks.subscribe(lambda: _InputListener(self.layers))
         step.hooks.watch(self._subscription, self.layers)
 
-    def at_end(self, batch: SummaryBatch) -> None:
-        passes = self._subscription.take()
-        self.samples = passes[0].samples if passes else {}
-
     def conclude(self) -> Tree:
-        found = {}
-        for name, sample in self.samples.items():
+        found, passes = {}, self._subscription.take()
+        for name, sample in passes[0].samples.items() if passes else ():
             values = sample.numpy().astype(np.float64)
             if np.abs(values).max() < 1e100:  # NaN and infinity have a finding of their own
                 squares = np.square(values).mean(0)
@@ -86,9 +78,6 @@ class RawInputs(Reader):
 
     def merge(self, whole: Tree) -> None:
         self.found.update(whole)
-
-    def release(self) -> None:
-        self.samples = {}
 
 
 class _InputListener(Listener):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,9 +12,7 @@ from layerscope.hooks.names import join, named_modules
 from layerscope.hooks.optimizers import held_by
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
+from layerscope.readings.step import Step
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _CONTAINERS = (list, tuple, set, dict)
@@ -48,7 +46,7 @@ class LooseParameters(Reader):
 
     name = "unregistered parameters"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.found: dict[str, Unregistered] = {}
 

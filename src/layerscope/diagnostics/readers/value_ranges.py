@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ Range = Callable[[], tuple[float, float]]
 """Gives the least and the greatest value, once the step is over. Both are NaN if any value is."""
 Known = Callable[[Tensor], Callable[[], Summary] | None]
 """Gives a tensor's summary in the same way, if another hook has just started one."""
+_clock = count(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,7 @@ class ValueRanges(Listener):
         calls: In the order in which they returned, so a module follows its parts.
         arrivals: In the order of the backward pass. What a function made for a module `m` counts
             as the output of a module `m input`.
+        reached_at: Orders passes by their first arrival. A backward pass may go through several.
         users: For each module, the modules that were given its output.
         wrappers: For each module, the outermost one that returned its output as it was.
     """
@@ -69,6 +72,7 @@ class ValueRanges(Listener):
         self._known = known
         self.calls: list[CallRanges] = []
         self.arrivals: list[GradientRange] = []
+        self.reached_at = 0
         self.users: dict[str, set[str]] = defaultdict(set)
         self.wrappers: dict[str, str] = {}
         self._count_zeros = count_zeros
@@ -101,6 +105,7 @@ class ValueRanges(Listener):
         self.calls.append(CallRanges(name, given, made, is_half))
 
     def gradient(self, name: str, path: Path, gradient: Tensor) -> None:
+        self.reached_at = self.reached_at or next(_clock)
         if (name, path) in self._passed_on or not measurable(gradient):
             self.arrivals.append(GradientRange(name, None))
             return
