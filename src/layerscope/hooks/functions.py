@@ -1,10 +1,10 @@
 """`FunctionHooks`: seeing the torch functions that chosen modules call, in training passes."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,24 +14,24 @@ from layerscope.compat.checkpoints import outside_selective_checkpoint
 from layerscope.compat.dispatch import FunctionMode
 from layerscope.errors import describe
 from layerscope.hooks.code import calls_compiled_code
-from layerscope.hooks.fused import FusableLayer
 from layerscope.hooks.handles import Hooks, is_in_hook, outside_compiler
-from layerscope.hooks.model_hooks import COMPILED
-from layerscope.hooks.subscription import Subscription
+from layerscope.hooks.model_hooks import COMPILED, ModelHooks
+from layerscope.hooks.subscription import Listener, Subscription
 
 MAY_FUSE = "in eval mode, torch's attention layers may run as one fused operation"
 
 _FUSED_IN_EVAL_MODE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
-class CallListener(Protocol):
-    """Hears one pass.
+class CallListener(Listener):
+    """Hears one pass, with the functions that are called in it.
 
     Attributes:
         opened: The modules that have run with the mode on.
     """
 
-    opened: set[str]
+    def __init__(self) -> None:
+        self.opened: set[str] = set()
 
     def called(
         self, name: str, function: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any
@@ -51,52 +51,36 @@ class FunctionHooks:
     """
 
     def __init__(
-        self, subscription: Subscription[Any], root: nn.Module, functions: frozenset[str]
+        self, hooks: ModelHooks, subscription: Subscription[Any], functions: frozenset[str]
     ) -> None:
         self._subscription = subscription
         self._functions = functions
-        self._hooks = Hooks(live=True)
+        self._hooks = hooks
         self._watched: set[str] = set()
-        self._root = root
-        self._layers: list[_Layer] = []
         self._running: list[tuple[str, CallListener]] = []
         self._thread = 0
         self._mode = ExitStack()
         self._between_graphs: set[str] = set()
-        subscription.on_inputs = self.restore
+        hooks.on_stop(self._switch_off)
         if compiler.is_loaded():
             checks = is_in_hook, compiler.is_between_graphs
             compiler.never_compile(FunctionMode.__torch_function__, FunctionHooks._see, *checks)
 
     def watch(self, modules: Mapping[str, nn.Module]) -> None:
         """A module that the subscription has an obstacle for is left alone."""
+        if not self._hooks.is_listening:
+            return
         obstacles = self._subscription.obstacles
-        layers = {
-            id(layer.self_attn): layer
-            for layer in self._root.modules()
-            if isinstance(layer, nn.TransformerEncoderLayer)
-        }
         for name, module in modules.items():
             if name in self._watched or name in obstacles:
                 continue
             self._watched.add(name)
             if calls_compiled_code(module):
                 obstacles[name] = COMPILED
-            elif (layer := layers.get(id(module))) is None:
-                self._hook(name, module, self._hooks)
             else:
-                self._layers.append(_Layer(layer, partial(self._hook, name, module)))
-                self._hooks.keep(self._layers[-1].lift)
+                self._hooks.add_hooks(module, partial(self._hook, name, module))
 
-    def restore(self, *_: Any) -> None:
-        """Put back the hooks that have made way for a fused call."""
-        for layer in self._layers:
-            if layer.is_lifted:
-                layer.restore()
-
-    def remove(self) -> None:
-        self._hooks.remove()
-        self._layers.clear()
+    def _switch_off(self) -> None:
         self._running.clear()
         self._mode.close()  # still on after Ctrl-C, which torch runs no hook for
 
@@ -146,24 +130,6 @@ class FunctionHooks:
                 listener.called(name, *call)
         except Exception as error:  # such as inside vmap: the other modules go on
             self._subscription.obstacles[name] = describe(error)
-
-
-class _Layer(FusableLayer):
-    """Any hook inside torch's encoder layer takes it off its fused path, so these lift too."""
-
-    def __init__(self, layer: nn.TransformerEncoderLayer, add: Callable[[Hooks], None]) -> None:
-        super().__init__(layer, lambda: None)
-        self._add = add
-        self.restore()
-
-    def restore(self) -> None:
-        super().restore()
-        self._add(self._hooks)
-        self.is_lifted = False
-
-    def lift(self) -> None:
-        super().lift()
-        self.is_lifted = True
 
 
 def _may_fuse(module: nn.Module) -> bool:

@@ -16,21 +16,24 @@ from layerscope.hooks.handles import Hooks
 class FusableLayer:
     """The hooks in one layer. They lift themselves before a call that may be fused."""
 
-    def __init__(self, layer: nn.TransformerEncoderLayer, lifted: Callable[[], None]) -> None:
-        self._layer = layer
+    def __init__(
+        self, layer: nn.TransformerEncoderLayer, lifted: Callable[["FusableLayer"], None]
+    ) -> None:
+        self.layer = layer
         self._lifted = lifted
         self._hooks = Hooks(live=True)
-        self._wanted: list[tuple[nn.Module, Callable[..., None]]] = []
+        self._wanted: list[Callable[[Hooks], None]] = []
 
-    def after(self, module: nn.Module, hook: Callable[..., None]) -> None:
-        self._wanted.append((module, hook))
-        self.lift()
+    def add(self, hook_up: Callable[[Hooks], None]) -> None:
+        """`hook_up` puts hooks into the layer, and is called again whenever they are restored."""
+        self._wanted.append(hook_up)
         self.restore()
 
     def restore(self) -> None:
-        self._hooks.before(self._layer, self._before)
-        for module, hook in self._wanted:
-            self._hooks.after(module, hook)
+        self.lift()
+        self._hooks.before(self.layer, self._before)
+        for hook_up in self._wanted:
+            hook_up(self._hooks)
 
     def lift(self) -> None:
         self._hooks.remove()
@@ -42,7 +45,7 @@ class FusableLayer:
         needs_gradient = any(isinstance(one, Tensor) and one.requires_grad for one in tensors)
         if not (torch.is_grad_enabled() and needs_gradient):
             self.lift()
-            self._lifted()
+            self._lifted(self)
 
 
 def fusable_layers(root: nn.Module) -> dict[int, nn.TransformerEncoderLayer]:

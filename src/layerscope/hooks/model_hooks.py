@@ -1,7 +1,6 @@
 """`ModelHooks`: a sampled step's one set of hooks, which serves all readers of modules' outputs."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -46,8 +45,8 @@ class ModelHooks:
         self._root = model if root is None else root
         self._passes = Passes(self._model, unwrap(self._root))
         self._hooks = Hooks(live=True)
-        self._subscriptions: list[Subscription[Any]] = []
-        self._watchers: dict[int, list[_Watcher]] = defaultdict(list)
+        # By module id, who wants its output, and whether the gradient too.
+        self._watchers: dict[int, dict[_Watcher, bool]] = {}
         self._told_of_calls: list[Subscription[Any]] = []  # of the model's own
         self._eager: set[int] = set()  # the compiled modules that run eagerly
         self._fusable: dict[int, FusableLayer] = {}
@@ -77,9 +76,8 @@ class ModelHooks:
         """Remove all hooks, since no more training passes are expected. It may be called again."""
         self.is_listening = False
         self._hooks.remove()
-        for state in (self._subscriptions, self._watchers, self._told_of_calls, self._lifted):
+        for state in (self._watchers, self._told_of_calls, self._fusable, self._lifted):
             state.clear()
-        self._fusable.clear()
 
     def on_stop(self, undo: Callable[[], object]) -> None:
         """Have `stop_listening` call `undo`."""
@@ -89,9 +87,7 @@ class ModelHooks:
         self, new_listener: Callable[[], L], absorb: Callable[[L, L], None] | None = None
     ) -> Subscription[L]:
         """`new_listener` is called for each pass that may turn out to be a training pass."""
-        subscription = Subscription(self._passes, new_listener, absorb)
-        self._subscriptions.append(subscription)
-        return subscription
+        return Subscription(self._passes, new_listener, absorb)
 
     def watch(
         self,
@@ -112,13 +108,23 @@ class ModelHooks:
         for name, module in modules.items():
             if obstacle := self._open_way_to(module, eager):
                 subscription.obstacles[name] = obstacle
-            elif subscription.want(name, module, gradients):
-                self._hook_output(module, subscription, name)
+            else:
+                self._hook_output(module, subscription, name, gradients)
         if id(self._model) not in self._around.fusable and subscription not in self._told_of_calls:
             tops = self._around.compiled.get(id(self._model), [])
             can_see = not tops or (eager is not False and all(id(t) in self._eager for t in tops))
             if can_see and takes_hooks(self._model):
                 self._hook_calls(subscription)
+
+    def add_hooks(self, module: nn.Module, hook_up: Callable[[Hooks], None]) -> None:
+        """Have `hook_up` put hooks on `module`. They make way for a fused call around it."""
+        if (layer := self._around.fusable.get(id(module))) is None:
+            hook_up(self._hooks)
+            return
+        if id(layer) not in self._fusable:
+            self._fusable[id(layer)] = FusableLayer(layer, self._runs_fused)
+            self._hooks.keep(self._fusable[id(layer)].lift)
+        self._fusable[id(layer)].add(hook_up)
 
     def see(self, subscription: Subscription[Any], name: str, value: Any, gradients: bool) -> None:
         """Treat `value` as what a module called `name` has just returned, also after the stop."""
@@ -147,19 +153,16 @@ class ModelHooks:
                 run_eagerly(self._hooks, top, partial(self._passes.may_count, whole_model=whole))
         return None
 
-    def _hook_output(self, module: nn.Module, subscription: Subscription[Any], name: str) -> None:
-        watchers = self._watchers[id(module)]
-        watchers.append((subscription, name))
-        if len(watchers) > 1:
-            return
-        if (layer := self._around.fusable.get(id(module))) is not None:
-            if id(layer) not in self._fusable:
-                self._fusable[id(layer)] = FusableLayer(layer, partial(self._runs_fused, layer))
-                self._hooks.keep(self._fusable[id(layer)].lift)
-            self._restore_lifted()
-            self._fusable[id(layer)].after(module, self._returned)
-        elif module is not self._model:  # the model's own output is seen as its pass ends
-            self._hooks.after(module, self._returned, always=True)
+    def _hook_output(
+        self, module: nn.Module, subscription: Subscription[Any], name: str, gradients: bool
+    ) -> None:
+        watchers = self._watchers.setdefault(id(module), {})
+        # The model's own output is seen as its pass ends.
+        if not watchers and (module is not self._model or id(module) in self._around.fusable):
+            self.add_hooks(module, lambda hooks: hooks.after(module, self._returned, always=True))
+        if (subscription, name) not in watchers:
+            subscription.obstacles.pop(name, None)
+        watchers[subscription, name] = gradients or watchers.get((subscription, name), False)
 
     def _hook_calls(self, subscription: Subscription[Any]) -> None:
         self._told_of_calls.append(subscription)
@@ -182,10 +185,10 @@ class ModelHooks:
             for subscription, name in wanted:
                 subscription.gradient(reached, name, path, gradient)
 
-    def _runs_fused(self, layer: nn.Module) -> None:
-        self._lifted.append(self._fusable[id(layer)])
+    def _runs_fused(self, lifted: FusableLayer) -> None:
+        self._lifted.append(lifted)
         if self._passes.may_count(whole_model=False):
-            for part in layer.modules():
+            for part in lifted.layer.modules():
                 for subscription, name in self._watchers.get(id(part), ()):
                     subscription.obstacles[name] = FUSED
 
@@ -204,8 +207,9 @@ class ModelHooks:
     def _withdraw(self, *_: Any) -> None:
         """Between graphs, torch compiles a layer only if it has a hook, which changes its bits."""
         if self._passes.inside is not None:
-            for each in self._subscriptions:
-                each.obstacles.update({name: WITHDRAWN for name, _ in each.gradients})
+            for watchers in self._watchers.values():
+                for subscription, name in watchers:
+                    subscription.obstacles[name] = WITHDRAWN
             self._passes.leave(raised=True)
             self.end_at_last_update()
 
@@ -225,12 +229,12 @@ class ModelHooks:
     def _show(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if (current := self._passes.of_call(id(module))) is None:
             return
-        watchers = self._watchers.get(id(module), [])
+        watchers = self._watchers.get(id(module), {})
         if not self._passes.is_rerun():
             for subscription, name in watchers:
                 subscription.output(current, name, inputs, output)
-        wanted = [(each, name) for each, name in watchers if each.gradients[name, id(module)]]
-        asker = watchers[0][0] if watchers else self._told_of_calls[0]
+        wanted = [watcher for watcher, gradients in watchers.items() if gradients]
+        asker = next(iter(watchers))[0] if watchers else self._told_of_calls[0]
         asker.guarded(self._hook_gradients, current, output, wanted)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from layerscope.hooks.passes import Pass, Passes
 from layerscope.hooks.structure import Path
@@ -34,7 +34,6 @@ class Subscription(Generic[L]):
 
     Attributes:
         obstacles: For each module that cannot be seen, why.
-        gradients: By name and module id, whether the gradient of a watched output is wanted too.
         on_inputs: If set, is given the arguments of each call of the model itself.
     """
 
@@ -43,7 +42,6 @@ class Subscription(Generic[L]):
     ) -> None:
         self.passes = passes
         self.obstacles: dict[str, str] = {}
-        self.gradients: dict[tuple[str, int], bool] = {}
         self.on_inputs: Callable[[Any, Any], None] | None = None
         self._new_listener = new_listener
         self._absorb = absorb
@@ -55,13 +53,6 @@ class Subscription(Generic[L]):
         if error is not None:
             raise error
         return [one.listeners.pop(self) for one in self.passes.counted() if self in one.listeners]
-
-    def want(self, name: str, module: nn.Module, gradients: bool) -> bool:
-        """Returns whether this is a new wish."""
-        if (earlier := self.gradients.get((name, id(module)))) is None:
-            self.obstacles.pop(name, None)
-        self.gradients[name, id(module)] = gradients or bool(earlier)
-        return earlier is None
 
     def listener_of(self, current: Pass) -> L:
         if self not in current.listeners:

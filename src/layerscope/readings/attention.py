@@ -58,7 +58,6 @@ class _AttentionListener(FunctionListener):
                 self.reader.later(partial(self._add, name, found.weight), *results, *found.peaks)
 
     def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
-        super().output(name, inputs, output)
         self._product_rows.pop(name, None)
 
     def _logits(

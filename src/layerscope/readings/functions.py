@@ -3,22 +3,19 @@
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor, nn
 
 from layerscope.compat.autograd import untransformed
 from layerscope.compat.distributed import is_dtensor
-from layerscope.hooks.functions import FunctionHooks
+from layerscope.hooks.functions import CallListener, FunctionHooks
 from layerscope.hooks.names import named_modules
 from layerscope.hooks.selection import Selection
-from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
+from layerscope.readings.step import Step
 from layerscope.stats import OnDevice, is_plain
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 T = TypeVar("T")
 
@@ -32,20 +29,12 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     return {name or own_name: module for name, module in modules.items()}
 
 
-class FunctionListener(Listener):
+class FunctionListener(CallListener):
     """Hears one pass. A subclass starts work on the device, and leaves the rest to `later`."""
 
     def __init__(self, reader: "FunctionReader[Any, Any]") -> None:
+        super().__init__()
         self.reader = reader
-        self.opened: set[str] = set()
-
-    def called(
-        self, name: str, function: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any
-    ) -> None:
-        """The module `name` has called one of the reader's `functions`."""
-
-    def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
-        self.reader.hooks.restore()
 
 
 L = TypeVar("L", bound=FunctionListener)
@@ -66,7 +55,7 @@ class FunctionReader(Reader, Generic[L, T]):
     """Why a module that was looked into has no reading."""
     listener: Callable[["FunctionReader[Any, Any]"], L]
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.found: dict[str, T] = {}
         self.modules = modules_of(step.target.model)
@@ -75,9 +64,7 @@ class FunctionReader(Reader, Generic[L, T]):
         self._opened: set[str] = set()
         self._started: deque[tuple[Callable[..., None], list[OnDevice]]] = deque()
         self._subscription = step.hooks.subscribe(partial(self.listener, self))
-        root = step.target.model if step.target.root is None else step.target.root
-        self.hooks = FunctionHooks(self._subscription, root, self.functions)
-        step.hooks.on_stop(self.hooks.remove)
+        self._function_hooks = FunctionHooks(step.hooks, self._subscription, self.functions)
 
     @classmethod
     def find(cls, model: nn.Module, selection: Selection) -> list[str]:
@@ -99,8 +86,7 @@ class FunctionReader(Reader, Generic[L, T]):
         self.places.update(new)
         places = {place: self.modules[place] for place in new.values()}
         self.step.hooks.watch(self._subscription, {n: self.modules[n] for n in new} | places)
-        if self.step.hooks.is_listening:
-            self.hooks.watch(places)
+        self._function_hooks.watch(places)
 
     def missing(self, names: Sequence[str]) -> dict[str, str]:
         """Why each of these has no whole reading. A mere wrapper of another one is left out."""

@@ -48,9 +48,8 @@ class PendingSummaries:
 
     def __init__(self) -> None:
         self.parts: dict[SummaryKey, list[PendingSummary]] = defaultdict(list)
-        self.open: deque[PendingSummary] = (
-            deque()
-        )  # not known yet; each stands after those it is made of
+        # Not known yet; each stands after those it is made of.
+        self.open: deque[PendingSummary] = deque()
 
     def add(self, entry: SummaryKey, values: stats.Values) -> PendingSummary:
         bins = entry.bins * _FINER

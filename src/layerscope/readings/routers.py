@@ -111,7 +111,6 @@ class _RouterListener(FunctionListener):
             self._choices[router] = _Choice(counts, tokens, each, functions)
 
     def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
-        super().output(name, inputs, output)
         place = self.reader.places.get(name)
         for router in (name, self._latest.pop(place or name, None)):
             if router and (choice := self._choices.pop(router, None)) and choice.is_whole:

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,10 @@ from layerscope.readings.outputs import Outputs
 from layerscope.readings.pending import PendingSummaries, settle
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
+from layerscope.readings.step import Step
 from layerscope.readings.target import Target
 from layerscope.readings.view import View
 from layerscope.summary import Summary
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 _VIEW = View(bins=64)
 
@@ -89,7 +87,7 @@ class Tracked(Reader):
 
     name = "tracked tensors"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.values: dict[str, Summary] = {}
         self.gradients: dict[str, Summary] = {}
