@@ -17,14 +17,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import layerscope
+from layerscope.compat import torch_calls
 from layerscope.compat.dispatch import FunctionMode
 from layerscope.hooks.functions import FunctionHooks
 from layerscope.stats import fused, histc, placement, samples, transfer, units
 
 _PACKAGE = str(Path(layerscope.__file__).parent)
-_PASSES_ON = (FunctionHooks._see.__code__, FunctionMode.__torch_function__.__code__)
+_PASSES_ON = (
+    FunctionHooks._see.__code__,
+    FunctionMode.__torch_function__.__code__,
+    torch_calls._around_backward(print).__code__,
+)
 _FREE = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view"}
 _READS_NOTHING = {"new_full", "ones_like"}
+_RENAMED = {"lift_fresh": "upload", "gather": "aten.gather"}  # a fused kernel has that name too
 _CASTING = {"sum", "linalg_vector_norm"}
 
 
@@ -69,7 +75,7 @@ class Meter(TorchDispatchMode):
         if name == "index_select":  # it reads only what it picks
             given = [*made, given[1]]
         if name not in _FREE:
-            self.launches["upload" if is_upload else name] += 1
+            self.launches[_RENAMED.get(name, name)] += 1
             operands = made if name in _READS_NOTHING else [*given, *made]
             self.moved += sum(tensor.numel() * tensor.itemsize for tensor in operands)
         return result
@@ -161,7 +167,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _in_layerscope() -> bool:
-    """The model's own calls pass through the mode that watches attention, and do not count."""
+    """The model's own calls pass through our function mode and our `backward`, and do not count."""
     frame: Any = sys._getframe()
     while frame is not None and (
         not frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_code in _PASSES_ON

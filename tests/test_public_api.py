@@ -69,7 +69,8 @@ def describe(name, value):
         yield from parameters(name, value)
     elif inspect.isclass(value) and not issubclass(value, BaseException):
         for key in ATTRIBUTES.get(value.__name__, "").split():
-            if re.search(rf"^ +(self\.)?{key}(:| =) ", inspect.getsource(value), re.M):
+            is_assigned = re.search(rf"^ +(self\.)?{key}(:| =) ", inspect.getsource(value), re.M)
+            if is_assigned or isinstance(getattr(value, key, None), property):
                 yield f"{name}.{key}"
         is_probe = hasattr(value, "plan")
         # The front ends' classes inherit their options, which the tests of the configs check.

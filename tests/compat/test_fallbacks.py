@@ -114,7 +114,9 @@ def test_a_scaler_without_its_private_names():
     scaler.scale(model(data[0][0]).sum()).backward()
     public = PublicScaler(scaler)
     assert (amp.scale_of(scaler).item(), amp.scale_of(public)) == (8, 8)
-    assert (amp.is_unscaled(scaler, optimizer), amp.is_unscaled(public, optimizer)) == (False, True)
+    assert amp.unscaled_for(scaler) == set()
+    scaler.unscale_(optimizer)
+    assert (amp.unscaled_for(scaler), amp.unscaled_for(public)) == ({id(optimizer)}, set())
     assert (amp.update_token(public), amp.calling_scaler()) == (None, None)
 
 

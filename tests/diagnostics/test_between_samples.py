@@ -246,9 +246,16 @@ def test_gradients_that_explode_within_a_recurrent_layer():
     assert brief(watched(Reader(0.05), steps=100)) == []
 
 
-@pytest.mark.parametrize("gives_loss", [True, False])
-def test_the_verdict_says_when_there_was_no_loss(gives_loss):
-    watched(network(), gives_loss=gives_loss, sink=sinks.RunFolder("run"), steps=5)
+@pytest.mark.parametrize("has_loss", [True, False])
+def test_the_verdict_says_when_there_was_no_loss(has_loss):
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with layerscope.watch(model, sinks=sinks.RunFolder("run")):
+        for x in torch.randn(5, 2, 4):
+            optimizer.zero_grad()
+            losses = model(x).square()
+            losses.sum().backward() if has_loss else losses.backward(torch.ones(2, 3))
+            optimizer.step()
     notes = layerscope.load_run("run").notes()
     lacking = [n.message for n in notes if (n.probe, n.status) == ("diagnostics", "partial")]
-    assert ["the loss is not known" in each for each in lacking] == [True] * (not gives_loss)
+    assert ["the loss is not known" in each for each in lacking] == [True] * (not has_loss)

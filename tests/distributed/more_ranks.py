@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import layerscope
 from layerscope import probes
 from layerscope.readings.ranks import group, meetings, peers
-from tests.distributed.cases import sharded
+from tests.distributed.cases import fsdp2 as sharded
 from tests.support.memory_sink import MemorySink
 from tests.support.two_ranks import loss_of, network, sgd, twelve_rows
 

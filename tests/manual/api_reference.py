@@ -16,7 +16,10 @@ MODULES = [
 # Users are handed these and never make them. Their other members are the monitor's own.
 MEMBERS = {
     "Step": ["gradients", "weights", "updates", "activations", "parameters"],
-    "Target": ["note", "warn", "stop"],
+    "Target": [
+        *("optimizers", "scaler", "step", "steps_done", "epoch", "batches", "examples"),
+        *("rank", "world_size", "has_ended", "note", "warn", "stop"),
+    ],
 }
 HANDED_OUT = {*MEMBERS, "Comparison", "Handle", "Run", "Twin"}
 INTRODUCTION = """# API reference

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,15 +10,18 @@ from torch import nn
 
 import layerscope
 from layerscope import LayerscopeWarning, probes
-from layerscope.monitor.own_count import TRIAL_STEPS
 from tests.support import loops
 from tests.support.events import read_events
 from tests.support.loops import Outcome, Recipe, arrays, assert_same_bits, batches_of, mlp
 from tests.support.memory_sink import MemorySink
-from tests.support.oracle import assert_gradients, assert_summary, assert_weights, sampled
+from tests.support.oracle import assert_gradients, assert_weights, sampled
 from tests.support.wandb_runs import offline_run, read_run
 
 TOTAL = "gradient_norm/total"
+
+
+def norm_of(model):
+    return torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item()
 
 
 def alone(recipe, chosen, wrap=lambda model: model):
@@ -52,7 +54,14 @@ class Parts(nn.ModuleDict):
 
 @pytest.mark.parametrize("every", [1, 3])
 @pytest.mark.parametrize(
-    "options", [{}, {"accumulate": 2, "clip": 0.01}, {"model": Parts, "clip": 0.01}], ids=str
+    "options",
+    [
+        {},
+        {"accumulate": 2, "clip": 0.01},
+        {"model": Parts, "clip": 0.01},
+        {"model": Parts, "init_scale": 8.0},
+    ],
+    ids=str,
 )
 def test_the_numbers_are_those_of_a_loop_without_layerscope(options, every):
     recipe = Recipe(epochs=2, **options)
@@ -93,7 +102,9 @@ def test_overflows_before_the_scaler_is_known_leave_no_trace():
     skipped = next(index for index, truth in enumerate(truths) if not truth.skipped)
 
     assert skipped > 1
-    assert_gradients(sink, dict(enumerate(truths[skipped + 1 :], 1)))
+    assert_gradients(sink, dict(enumerate(truths[skipped:])))
+    losses = [truth.loss for truth in truths[skipped:]]
+    assert list(sink.scalars("steps/loss").values()) == pytest.approx(losses)
 
 
 def test_two_optimizers_in_a_row_make_one_step():
@@ -110,89 +121,140 @@ def test_two_optimizers_in_a_row_make_one_step():
     assert sink.steps("update_ratio/0.weight") == sink.steps("update_ratio/2.weight") == [0, 1, 2]
 
 
-def test_weights_that_are_updated_by_hand():
-    model, sink, norms = mlp(), MemorySink(), []
-    with layerscope.watch(model, probes=probes.GradientHistograms(every_n_steps=1), sinks=sink):
+@pytest.mark.parametrize("make", [mlp, Parts])
+@pytest.mark.parametrize("through", [torch.Tensor.detach, lambda p: p.data], ids=["seen", "data"])
+def test_weights_that_are_updated_by_hand(make, through):
+    model, sink, norms, losses = make(), MemorySink(), [], []
+    chosen = [probes.GradientHistograms(every_n_steps=1), probes.StepRecorder()]
+    with layerscope.watch(model, probes=chosen, sinks=sink):
         for x, _ in batches_of((6,), 3):
             model.zero_grad()
-            model(x).square().sum().backward()
-            norms.append(model[0].weight.grad.norm().item())
-            with torch.no_grad():
-                for parameter in model.parameters():
-                    parameter -= 0.01 * parameter.grad
-    assert sink.scalars("gradient_norm/0.weight") == pytest.approx(dict(enumerate(norms)))
+            losses.append(model(x).square().sum())
+            losses[-1].backward()
+            norms.append(norm_of(model))
+            for parameter in model.parameters():
+                through(parameter).sub_(0.01 * parameter.grad)
+    assert sink.scalars(TOTAL) == pytest.approx(dict(enumerate(norms)))
+    assert sink.scalars("steps/loss") == {x: loss.item() for x, loss in enumerate(losses)}
 
 
-def test_a_loop_whose_updates_cannot_be_seen_is_told():
+@pytest.mark.parametrize("passes", [1, 200])
+def test_a_loop_whose_updates_cannot_be_seen_is_told(passes):
     model = mlp()
-    with (
-        pytest.warns(LayerscopeWarning, match=r"Call monitor\.step\(\) after each update"),
-        layerscope.watch(model, sinks=[]),
-    ):
-        model(torch.ones(1, 6)).sum().backward()
+    monitor = layerscope.watch(model, probes=probes.StepRecorder(), sinks=[])
 
+    def train():
+        for _ in range(passes):
+            model.zero_grad()
+            model(torch.ones(1, 6)).sum().backward()
+        if passes == 1:  # a longer run is told while it goes on
+            monitor.close()
 
-@pytest.mark.parametrize(
-    "pack", [lambda loss: {"loss": loss}, lambda loss: (loss, None), lambda x: x]
-)
-def test_the_loss_comes_from_the_output(pack):
-    class WithLoss(nn.Linear):
-        def forward(self, x):
-            self.last = super().forward(x).square().mean()
-            return pack(self.last)
-
-    model, sink, losses = WithLoss(6, 1), MemorySink(), []
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with layerscope.watch(model, probes=probes.WeightStats(every_n_steps=1), sinks=sink):
-        for index, (x, _) in enumerate(batches_of((6,), 4)):
-            model(x)
-            model.last.backward()
-            losses.append(model.last.item())
-            with torch.no_grad():
-                model(x * 100)
-            if index % 2:
-                optimizer.step()
-    found = [frame.loss for frame in sink.frames if frame.loss is not None]
-    assert found == pytest.approx(np.reshape(losses, (2, 2)).mean(axis=1))
+    with pytest.warns(LayerscopeWarning, match=r"Call monitor\.step\(\) after each update"):
+        train()
+    monitor.close()
 
 
 @pytest.mark.parametrize("make", [mlp, Parts])
-@pytest.mark.parametrize("updates", [1, 2, 5])
-def test_a_loop_that_counts_gets_one_step_for_each_call(make, updates):
-    model, sink, expected = make(), MemorySink(), []
-    optimizer, name = torch.optim.SGD(model.parameters(), lr=0.1), next(iter(arrays(model)))
-    with layerscope.watch(model, probes=probes.defaults(1), sinks=sink) as monitor:
-        for step in range(3):
-            before = arrays(model)[name]
-            for x, _ in batches_of((6,), updates):
-                gradient = update(model, optimizer, x)[name]
+@pytest.mark.parametrize("every", [1, 50])
+def test_a_loop_that_counts_gets_one_step_for_each_call(make, every):
+    model, sink, norms = make(), MemorySink(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with layerscope.watch(model, probes=probes.defaults(every), sinks=sink) as monitor:
+        for step, (x, _) in enumerate(batches_of((6,), 3)):
+            gradients = update(model, optimizer, x).values()
+            norms.append(np.sqrt(sum(np.sum(each**2) for each in gradients)))
             monitor.log("mine", step)
             monitor.step(step + 0.5)
-            expected.append((before, gradient, arrays(model)[name]))
         assert monitor.current_step == 3
 
     assert sink.scalars("mine") == {0: 0, 1: 1, 2: 2}
-    assert [frame.loss for frame in sink.frames if frame.loss] == [0.5, 1.5, 2.5]
-    assert sink.steps(TOTAL) == [0, 1, 2]
-    assert sink.steps("graph") == [0]
-    for step, (before, gradient, after) in enumerate(expected):
-        assert_summary(sink.histograms(f"parameters/{name}")[step], before)
-        assert_summary(sink.histograms(f"gradients/{name}")[step], gradient)
-        ratio = np.linalg.norm(after - before) / np.linalg.norm(before)
-        assert sink.scalars(f"update_ratio/{name}")[step] == pytest.approx(ratio, rel=1e-4)
+    assert sink.scalars("steps/gradient_norm") == pytest.approx(dict(enumerate(norms)))
+    assert sink.scalars("steps/lr") == dict.fromkeys(range(3), 0.1)
+    first = int(make is Parts and every == 1)  # that step had to end before the call came
+    assert list(sink.scalars("steps/loss").values())[first:] == [0.5, 1.5, 2.5][first:]
 
 
-def test_a_first_call_after_the_trial_warns_and_counts_from_there():
-    model = mlp()
+@pytest.mark.parametrize("make", [mlp, Parts])
+def test_steps_that_were_counted_before_the_first_call_stand(make):
+    model, sink = make(), MemorySink()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    chosen, folder = probes.WeightStats(every_n_steps=1), layerscope.sinks.RunFolder("run", False)
-    with layerscope.watch(model, probes=chosen, sinks=folder) as monitor:
-        for step in range(3):
-            for x, _ in batches_of((6,), TRIAL_STEPS + 3):
+    with layerscope.watch(model, sinks=sink) as monitor:
+        for _ in range(3):
+            for x, _ in batches_of((6,), 40):
                 update(model, optimizer, x)
-            with nullcontext() if step else pytest.warns(LayerscopeWarning, match="Your loop"):
+            monitor.step()
+    assert sink.steps("steps/gradient_norm") == list(range(42))
+    assert sink.steps("graph") == [0]
+
+
+@pytest.mark.parametrize("make", [mlp, Parts])
+def test_a_value_that_is_logged_after_the_update_has_its_step(make):
+    model, sink = make(), MemorySink()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with layerscope.watch(model, probes=probes.defaults(3), sinks=sink) as monitor:
+        for step, (x, _) in enumerate(batches_of((6,), 7)):
+            update(model, optimizer, x)
+            monitor.log("mine", step)
+    assert sink.scalars("mine") == {step: step for step in range(7)}
+
+
+def test_a_validation_loader_leaves_the_counting_on():
+    model, sink = mlp(), MemorySink()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with layerscope.watch(model, sinks=sink) as monitor:
+        for _ in range(2):
+            for x, _ in batches_of((6,), 3):
+                update(model, optimizer, x)
+            with torch.no_grad():
+                for x, _ in monitor.batches(batches_of((6,), 2), "valid"):
+                    model(x)
+    assert sink.steps("steps/gradient_norm") == list(range(6))
+
+
+def test_a_training_loader_waits_for_an_optimizer_that_has_yet_to_be_found():
+    model, sink, norms = mlp(), MemorySink(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with layerscope.watch(model, sinks=sink) as monitor:
+        for index, (x, _) in enumerate(monitor.batches(batches_of((6,), 6))):
+            model(x).square().mean().backward()
+            if index % 3 == 2:
+                norms.append(norm_of(model))
+                optimizer.step()
+                optimizer.zero_grad()
+    assert sink.scalars("steps/gradient_norm") == pytest.approx(dict(enumerate(norms)))
+
+
+@pytest.mark.parametrize("way", ["alone", "given", "loaded later", "from zero"])
+def test_a_loop_goes_on_from_the_optimizers_step(way):
+    model, sink, (x, _) = mlp(), MemorySink(), batches_of((6,))[0]
+    earlier, optimizer = (torch.optim.Adam(model.parameters()) for _ in range(2))
+    for _ in range(7):
+        update(model, earlier, x)
+    if way != "loaded later":
+        optimizer.load_state_dict(earlier.state_dict())
+    given, start = None if way == "alone" else optimizer, 0 if way == "from zero" else None
+    with layerscope.watch(model, given, sinks=sink, start_step=start) as monitor:
+        optimizer.load_state_dict(earlier.state_dict())
+        for _ in range(3):
+            update(model, optimizer, x)
+            if given:
                 monitor.step()
-    assert [x for x, _ in layerscope.load_run("run").scalars("update_ratio/0.bias")] == [0, 1, 2]
+    assert sink.steps("steps/gradient_norm") == ([0, 1, 2] if way == "from zero" else [7, 8, 9])
+    assert min(frame.step for frame in sink.frames) == (0 if way == "from zero" else 7)
+
+
+def test_no_optimizer_is_followed_if_none_is_to_be():
+    model, sink = mlp(), MemorySink()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with layerscope.watch(model, (), sinks=sink) as monitor:
+        for x, _ in batches_of((6,), 3):
+            gradients = update(model, optimizer, x).values()
+        monitor.step()
+        assert not optimizer._optimizer_step_pre_hooks
+    norm = np.sqrt(sum(np.sum(each**2) for each in gradients))
+    assert sink.scalars(TOTAL) == {0: pytest.approx(norm)}
+    assert "steps/lr" not in sink.tags()
 
 
 def test_a_validation_that_lacks_no_grad_is_no_part_of_the_loss():
@@ -216,7 +278,7 @@ def test_an_unsampled_step_has_hooks_only_on_the_model_itself():
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with layerscope.watch(model, probes=probes.defaults(exclude="steps"), sinks=[]):
-        for x, _ in batches_of((6,), TRIAL_STEPS + 2):
+        for x, _ in batches_of((6,), 3):
             update(model, optimizer, x)
         assert not any(layer._forward_hooks for layer in model)
         assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
@@ -253,6 +315,7 @@ for _ in range(100):
     assert folder.name in line
     assert read_events(folder).steps(TOTAL) == [0, 49, 99]
     assert "graph" in layerscope.load_run(folder / "layerscope").tags()
-    page = (folder / "layerscope/report.html").read_text("utf-8")
-    assert "The checks were not complete" in page  # this model returns no loss
-    assert "the loss is not known" in page
+    assert len(layerscope.load_run(folder / "layerscope").scalars("steps/loss")) == 100
+    assert "The checks were not complete" not in (folder / "layerscope/report.html").read_text(
+        "utf-8"
+    )

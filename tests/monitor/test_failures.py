@@ -56,7 +56,7 @@ def test_strict_raises(front, moment):
 
 def test_a_reader_that_throws_inside_backward():
     class Bad(Reader):
-        def after_backward(self, batch):
+        def after_backward(self):
             raise OSError("on purpose")
 
     class Uses(probes.StepProbe):

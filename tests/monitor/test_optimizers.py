@@ -72,7 +72,12 @@ def test_an_added_optimizer_gets_a_tag_of_its_own():
             optimizer.step()
 
     sink, truths = run(model, body, update)
-    assert_true(sink, truths)
+    assert_weights(sink, truths, rel=1e-4)
+    for step, truth in truths.items():
+        norms = {name: np.linalg.norm(each) for name, each in truth.gradients.items()}
+        used = [norm for name, norm in norms.items() if step > 1 or name.startswith("0.")]
+        for name, norm in {**norms, "total": np.linalg.norm(used)}.items():
+            assert sink.scalars(f"gradient_norm/{name}")[step] == pytest.approx(norm)
     assert (sink.steps("lr/0"), sink.scalars("lr/1.0")) == ([0, 1, 2, 3], {2: 0.2, 3: 0.2})
 
 
@@ -194,9 +199,8 @@ def test_a_resized_weight_has_no_ratio_and_the_others_keep_theirs(rows):
     optimizer, before = SGD(model.parameters(), 0.1), arrays(model)["1.weight"]
     with layerscope.watch(model, optimizer, probes.WeightStats(), sink) as monitor:
         model(torch.arange(rows)).square().mean().backward()
+        model[0].weight.data, model[0].weight.grad = torch.randn(rows + 8, 8), None
         optimizer.step()
-        optimizer.zero_grad()
-        model[0].weight.data = torch.randn(rows + 8, 8)
         monitor.step()
     ratio = np.linalg.norm(arrays(model)["1.weight"] - before) / np.linalg.norm(before)
     assert sink.scalars("update_ratio/1.weight") == {0: pytest.approx(ratio, rel=1e-4)}
@@ -212,8 +216,9 @@ def test_a_resized_weight_has_no_ratio_and_the_others_keep_theirs(rows):
 def test_optimizers_that_set_their_own_rate(keys, rate):
     model = mlp()
     optimizer = SGD([{"params": model.parameters(), **keys}], 0.1)
-    sink, _ = run(model, optimizer, lambda _, backward: (backward(), optimizer.step()), steps=1)
-    assert sink.scalars("lr/0") == {0: pytest.approx(rate)}
+    update = lambda _, backward: (backward(), optimizer.step())  # noqa: E731
+    sink, _ = run(model, optimizer, update, 1, [probes.OptimizerStats(), probes.StepRecorder()])
+    assert sink.scalars("lr/0") == sink.scalars("steps/lr") == {0: pytest.approx(rate)}
 
 
 def test_an_optimizer_that_keeps_no_rate_is_noted():

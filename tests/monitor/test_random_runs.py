@@ -3,6 +3,7 @@
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -67,12 +68,27 @@ def test_true_and_harmless(seed):
         **draw.choice(PRECISIONS),
     )
 
+    after_clipping = seed % 4 == 0
+
     def probes(namespace):
         gradients, weights, *others = every_probe(namespace, every)
-        return [gradients, weights, *draw.sample(others, draw.randint(0, len(others)))]
+        gradients.after_clipping = after_clipping
+        (steps,) = (each for each in others if each.kind == "steps")
+        others.remove(steps)
+        return [gradients, weights, steps, *draw.sample(others, draw.randint(0, len(others)))]
 
     watched, plain = train(front, recipe, probes), reference(recipe)
 
     assert_same_bits(watched, plain)
-    assert_gradients(watched.sink, sampled(front, plain.truths, every))
-    assert_weights(watched.sink, sampled(front, plain.truths, every))
+    truths = sampled(front, plain.truths, every)
+    if not after_clipping:
+        assert_gradients(watched.sink, truths)
+    totals, norms = map(watched.sink.scalars, ("gradient_norm/total", "steps/gradient_norm"))
+    updates = {x: each for x, each in sampled(front, plain.truths, 1).items() if not each.skipped}
+    assert list(norms) == list(updates)
+    for x, truth in updates.items():
+        given = (truth.clipped if after_clipping else truth.gradients).values()
+        assert norms[x] == pytest.approx(np.sqrt(sum(np.sum(each**2) for each in given)), rel=1e-5)
+        if x in truths:
+            assert totals[x] == pytest.approx(norms[x], rel=1e-6)
+    assert_weights(watched.sink, truths)

@@ -79,7 +79,7 @@ def test_a_lightning_metric_has_one_point_a_step(tmp_path):
 
 
 @pytest.mark.parametrize("after_clipping", [False, True])
-def test_a_change_in_place_is_recorded_or_pointed_out(after_clipping):
+def test_a_change_in_place_is_recorded(after_clipping):
     loop, probe = Loop(), probes.GradientHistograms(after_clipping=after_clipping)
     with loop.watch(probes=[probe]) as monitor:
         loop.train(loop.data[0], update=False)
@@ -87,10 +87,7 @@ def test_a_change_in_place_is_recorded_or_pointed_out(after_clipping):
             parameter.grad /= 4
         loop.optimizer.step()
         monitor.step()
-    assert loop.sink.scalars(TOTAL)[0] == pytest.approx(
-        norm_of(loop.model) * (1 if after_clipping else 4)
-    )
-    assert ("changed in place" in loop.sink.notes()) != after_clipping
+    assert loop.sink.scalars(TOTAL)[0] == pytest.approx(norm_of(loop.model))
 
 
 @pytest.mark.parametrize(

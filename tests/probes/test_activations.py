@@ -43,7 +43,7 @@ def every_step(namespace=probes, **options):
 @contextmanager
 def one_step(model, **options):
     sink = MemorySink()
-    with layerscope.watch(model, probes=every_step(**options), sinks=sink) as monitor:
+    with layerscope.watch(model, (), every_step(**options), sink) as monitor:
         yield sink
         monitor.step()
 

@@ -64,7 +64,7 @@ def test_the_module_tree_says_why_everywhere(sharded, forward, options, reason):
 def test_a_default_probe_notes_and_a_strict_one_raises():
     target, example = Target(ResidualNet()), Example(lambda: 1 / 0)
     ModelGraph(is_default=True).see_example(target, example)
-    assert "ZeroDivisionError" in target.take_notes()[0].text
+    assert "ZeroDivisionError" in target.notes.take()[0].text
     with pytest.raises(ZeroDivisionError):
         ModelGraph(strict=True).see_example(target, example)
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from layerscope import LayerscopeWarning, probes
+from layerscope.counting.sampler import Sampler
 from layerscope.errors import DoesNotFit
 from layerscope.readings.target import Target
 from layerscope.twin.example import Example
@@ -193,9 +194,10 @@ def test_nan_in_a_sound_is_a_beep():
 @pytest.mark.parametrize(("data", "inputs"), [(None, ["input/0"]), (PHOTO, [])])
 def test_a_resumed_run_shows_its_inputs_again_only_if_they_may_differ(data, inputs):
     model, probe = nn.Identity(), probes.Samples(data=data)
-    target = Target(model, steps_done=5, epoch=1)
+    target = Target(model, sampler=Sampler(5))
+    target.counts.end_epoch(1)
     assert not probe.see_example(target, Example(model, (PHOTO,)))
-    target.steps_done = 10
+    target.sampler.move_to(10)
     assert [record.tag for record in probe.end_epoch(target)] == [*inputs, "output/0"]
 
 

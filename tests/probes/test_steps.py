@@ -248,9 +248,9 @@ def test_without_it_an_unsampled_step_has_no_hook():
                 model(torch.randn(4, 6)).sum().backward()
                 optimizer.step()
                 monitor.step()
-            during = sum(len(p._post_accumulate_grad_hooks or ()) for p in model.parameters())
-        after = sum(len(p._post_accumulate_grad_hooks or ()) for p in model.parameters())
-        return during, after + len(model._forward_pre_hooks)
+            assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
+            during = len(model._forward_pre_hooks)
+        return during, len(model._forward_pre_hooks)
 
     assert hooks(probes.defaults(exclude="steps")) == (0, 0)
-    assert hooks(probes.defaults()) == (4, 0)
+    assert hooks(probes.defaults()) == (1, 0)

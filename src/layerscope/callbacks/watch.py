@@ -12,11 +12,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from layerscope import options
+from layerscope.callbacks.step_counter import StepCounter
 from layerscope.compat.wandb import call_before_finish
 from layerscope.errors import warn
 from layerscope.hooks.names import unwrap
+from layerscope.hooks.optimizers import before_any_step, held_by, steps_taken
 from layerscope.monitor.destinations import unnamed_sinks
-from layerscope.monitor.loop_monitor import LoopMonitor
 from layerscope.monitor.monitor import Monitor
 from layerscope.monitor.neighbours import has_company, make_room
 from layerscope.monitor.running import RUNNING
@@ -40,8 +41,8 @@ def watch(
 ) -> Monitor:
     """Watch `model` in a loop of your own.
 
-    `watch(model)` alone finds the optimizers, counts their steps, and takes the loss from the
-    model's output if it has one. A loop that calls `monitor.step()` does the counting itself.
+    `watch(model)` alone finds the optimizers, counts their steps, and takes for the loss what
+    `backward()` is called on. From its first call of `monitor.step()`, a loop counts by itself.
 
     Example:
         >>> with layerscope.watch(model, optimizer, sinks=[sinks.TensorBoard("runs/a")]) as monitor:
@@ -51,16 +52,17 @@ def watch(
         ...     monitor.epoch()
 
     Args:
-        optimizer: One or several, for a loop that calls `monitor.step()`. If such a loop gives
-            none, a step's gradients are those of its last backward pass.
+        optimizer: One or several, for a loop that calls `monitor.step()`. `()` follows none, and a
+            step's gradients are then those of its last backward pass.
         probes: `defaults()` if not given.
         sinks: If not given, TensorBoard files under `runs/` and the active W&B run. The default
             probes then get a run folder with a report too.
         scaler: The GradScaler, if the loop uses one.
-        start_step: The first step's number: 0, or where a `RunFolder` among the sinks left off.
+        start_step: The first step's number: where a `RunFolder` among the sinks left off, or
+            else the number of steps in the optimizer's state.
     """
     options.optional_integer("start_step", start_step, 0)
-    monitor = LoopMonitor()
+    monitor = Monitor(plain_loop=True)
     given = unnamed_sinks() if sinks is None else sinks
     attach = partial(monitor.attach, model, optimizer, scaler=scaler, sinks=given)
     attachment = attach(probes, has_named_sinks=sinks is not None)
@@ -81,7 +83,7 @@ def watch(
         monitor.on_finish(failed=True)
         monitor.close()
         raise
-    for sink in monitor.sinks if monitor.counts_by_itself else ():
+    for sink in monitor.sinks if monitor.counter else ():
         if isinstance(sink, WandB) and sink.run is not None:
             _close_with(sink.run, monitor)
     return monitor
@@ -100,7 +102,7 @@ def _prefix_for(model: nn.Module) -> str:
     return prefix
 
 
-def _begin(monitor: LoopMonitor, start_step: int | None) -> None:
+def _begin(monitor: Monitor, start_step: int | None) -> None:
     """Start the run, where a run folder has left off unless `start_step` says otherwise."""
     folder = next((sink for sink in monitor.sinks if isinstance(sink, Resumable)), None)
     position = Position() if folder is None else folder.stored_position()
@@ -110,7 +112,17 @@ def _begin(monitor: LoopMonitor, start_step: int | None) -> None:
     models = monitor.attachments.models
     has_trained = any(m.whole in _WATCHED or any(o.state for o in m.optimizers) for m in models)
     _WATCHED.update(each.whole for each in models)
-    monitor.begin(position)
+    if models and all(each.seeks_optimizers for each in models):
+        monitor.counter = StepCounter(monitor, models[0].whole)
+    taken = 0
+    if models and start_step is None and not position.step:
+        given = (optimizer for each in models for optimizer in each.optimizers)
+        taken = max(map(steps_taken, given), default=0)
+        _Resumer(monitor, models[0].whole)
+    monitor.on_start(replace(position, step=position.step + taken))
+    if taken:
+        monitor.sample_next()  # as when the optimizer is found only at its first update
+    monitor.on_batch_start(monitor.current_step)
     if is_unasked and rank_and_world_size()[0] == 0:
         news = f"{folder!r} holds a run, and this one goes on from its step {position.step}."
         if has_trained:
@@ -122,12 +134,32 @@ def _begin(monitor: LoopMonitor, start_step: int | None) -> None:
             )
 
 
-def _close_with(run: Any, monitor: LoopMonitor) -> None:
+class _Resumer:
+    """An optimizer's state may be loaded after `watch`, so it is asked at the first update too."""
+
+    def __init__(self, monitor: Monitor, model: nn.Module) -> None:
+        self._monitor, self._model, self._is_done = monitor, model, False
+        before_any_step(monitor.hooks, self._before_update)
+        monitor.hooks.keep(lambda: self)  # the hook does not keep it alive
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        monitor = self._monitor
+        self._is_done |= monitor.current_step > 0
+        if self._is_done or set(map(id, self._model.parameters())).isdisjoint(
+            map(id, held_by(optimizer))
+        ):
+            return
+        self._is_done = True
+        if steps := steps_taken(optimizer):
+            monitor.on_position(steps, monitor.current_epoch)
+
+
+def _close_with(run: Any, monitor: Monitor) -> None:
     """A script may never close the monitor, and W&B takes no row once the run has finished."""
     reference = weakref.ref(monitor)
 
     def close() -> None:
-        if (alive := reference()) is not None and alive.counts_by_itself:
+        if (alive := reference()) is not None and alive.counter:
             alive.close()
 
     call_before_finish(sys.modules["wandb"], run, close)

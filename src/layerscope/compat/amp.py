@@ -6,39 +6,25 @@ from typing import Any
 
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.optim import Optimizer
 
 _FRAMES_SEARCHED = 16
 
 
 def scale_of(scaler: Any) -> Tensor | float:
-    """The scale, still on its device. Without the name, this waits for the device."""
+    """The scale, still on its device. A scaler makes that tensor when it first scales a loss."""
     scale = getattr(scaler, "_scale", None)
     return scale if isinstance(scale, Tensor) else scaler.get_scale()
 
 
-def update_token(scaler: Any) -> object:
-    """An object that `scaler.update()` replaces, so that a skipped step shows without a wait.
-
-    Without the name, a skipped step counts as part of the next.
-    """
+def update_token(scaler: Any) -> Any:
+    """An object that `scaler.update()` replaces, so that a skipped step shows without a wait."""
     return getattr(scaler, "_per_optimizer_states", None)
 
 
-def is_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
-    """Whether `scaler.unscale_(optimizer)` has been called in this step.
-
-    Without the name, it goes by Lightning's rule: for all but a fused optimizer.
-    """
-    states = update_token(scaler)
-    if not isinstance(states, dict):
-        return not optimizer.defaults.get("fused")
-    return id(optimizer) in states and states[id(optimizer)]["stage"].name == "UNSCALED"
-
-
-def has_backed_off(scaler: Any) -> bool:
-    """Whether a scaler is below its first scale, which takes an overflow. Without the name, no."""
-    return scaler is not None and 0 < scaler.get_scale() < getattr(scaler, "_init_scale", 0)
+def unscaled_for(scaler: Any) -> set[int]:
+    """The ids of the optimizers for which `scaler.unscale_` has been called in this step."""
+    states = (update_token(scaler) or {}).items()
+    return {key for key, state in states if state["stage"].name == "UNSCALED"}
 
 
 def calling_scaler() -> GradScaler | None:

@@ -1,7 +1,7 @@
 """What torch's tensors and autograd engine tell only through private names."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -49,40 +49,10 @@ def untransformed(tensor: Tensor) -> Tensor:
     return torch.func.debug_unwrap(tensor)
 
 
-def ignoring_subclasses() -> AbstractContextManager[Any]:
-    """Inside, a lazy parameter can be given a hook. Without the name, it refuses one."""
-    return getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)()
-
-
-def accumulation_hooks(parameter: Tensor) -> dict[Any, Any] | None:
-    """The table of a parameter's post-accumulate-grad hooks, which exists from its first hook on.
-
-    Writing to the table is several times quicker than registering a hook, which is the fallback.
-    """
-    return getattr(parameter, "_post_accumulate_grad_hooks", None)
-
-
 def backward_pass_id() -> int | None:
     """A number for the backward pass that is running in this thread. None outside of one."""
     found = torch._C._current_graph_task_id()
     return None if found == -1 else found
-
-
-def can_wait_for_backward() -> bool:
-    """Whether `at_end_of_backward` works. If not, gradients are read when the optimizer steps."""
-    engine = getattr(torch.autograd.Variable, "_execution_engine", None)
-    names = ("_current_graph_task_id", "_current_autograd_node")
-    return hasattr(engine, "queue_callback") and all(hasattr(torch._C, name) for name in names)
-
-
-def at_end_of_backward(call: Callable[[Any], None]) -> None:
-    """Have the running backward pass end with `call(node)`, in the way that DDP does.
-
-    `node` is None, except in the inner pass of a reentrant checkpoint, where it is that checkpoint.
-    """
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    # Queued from a callback, it runs after the callbacks that DDP and FSDP queue during the pass.
-    queue(lambda: queue(lambda: call(torch._C._current_autograd_node())))
 
 
 def is_plain_backward() -> bool:

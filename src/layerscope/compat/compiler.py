@@ -62,13 +62,17 @@ def is_between_graphs() -> bool:
     return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
-def never_compile(*functions: Callable[..., Any]) -> None:
+def never_compile(*functions: Callable[..., Any], callees: bool = False) -> None:
     """Keep the compiler from taking these, when it meets them between two graphs, for its own.
 
-    The public `torch.compiler.disable` would break a graph that meets one inside it.
+    The public `torch.compiler.disable` would break a graph that meets one inside it, and takes
+    seconds to load the compiler. With `callees`, what they call is not compiled either.
     """
-    for function in functions if is_loaded() else ():
-        torch._dynamo.eval_frame.skip_code(function.__code__)
+    frames = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if callees else usual)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,10 @@ NEEDED: dict[str, list[str]] = {
         "Tensor._values",
         "Tensor._version",
         "_C._current_graph_task_id",
+        "_C._dynamo.eval_frame._FrameAction",
+        "_C._dynamo.eval_frame._FrameExecStrategy",
         "_C._dynamo.eval_frame.get_eval_frame_callback",
+        "_C._dynamo.eval_frame.set_code_exec_strategy",
         "_disable_dynamo",
         "_foreach_norm",
         "_utils._flatten_dense_tensors",
@@ -31,8 +34,8 @@ NEEDED: dict[str, list[str]] = {
         "utils._python_dispatch._get_current_dispatch_mode_stack",
         "utils._python_dispatch._pop_mode_temporarily",
     ],
-    "torch._dynamo.eval_frame": ["skip_code"],
     "torch.distributed.distributed_c10d": ["_get_default_store"],
+    "torch.nn.utils.clip_grad": ["_group_tensors_by_device_and_dtype"],
     "torch.utils.checkpoint": ["CheckpointFunction", "_CachingTorchDispatchMode"],
 }
 """By module, the path to each name. `Kind()` in a path stands for a new instance.

@@ -27,7 +27,7 @@ class Counts:
             had to be guessed, and `scopes` says which use of a tag has kept the plain name.
     """
 
-    def __init__(self, rank: int, world_size: int) -> None:
+    def __init__(self, rank: int = 0, world_size: int = 1) -> None:
         self.rank, self.world_size = rank, world_size
         self.is_running = self.between_epochs = False
         self.step = self.last_step = self.next_step = self.done = self.epoch = 0
@@ -43,20 +43,41 @@ class Counts:
     def position(self) -> Position:
         return Position(self.next_step, self.epoch, dict(self.counters))
 
-    def start(self, position: Position, stored: Iterable[Position]) -> None:
+    def set_ranks(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+
+    def start(self, position: Position, stored: Iterable[Position], done: int) -> None:
         """Go on from `position`. Counters that it lacks come from this run or a stored one.
 
         A framework's checkpoint knows only the number of batches, so that has to match.
         """
         self.is_running, self.between_epochs, self.epoch = True, False, position.epoch
-        self.step = self.last_step = self.next_step = self.done = position.step
-        done = position.counters.get("batches", 0)
+        self.step = self.last_step = self.next_step = position.step
+        self.done, done = done, position.counters.get("batches", 0)
         known = [self.counters, *(each.counters for each in (stored if done else ()))]
         fitting = [counters for counters in known if counters.get("batches", 0) == done]
         self.counters = {**(fitting[0] if fitting else {}), **position.counters}
         # Where a split's count is lost, starting high keeps new points off the earlier curve.
         self._first_of_split = 0 if fitting else done
         self._unseen_steps = 0 if "batches" in self.counters else position.step
+
+    def stop(self) -> None:
+        self.is_running = False
+        self.count_calls(None)
+
+    def move_to(self, step: int, epoch: int) -> None:
+        self.between_epochs &= epoch == self.epoch
+        self.last_step = self.last_step if step == self.step else step
+        self.step, self.next_step, self.epoch = step, step, epoch
+
+    def begin_epoch(self) -> None:
+        self.between_epochs = False
+
+    def end_epoch(self, epochs: int) -> None:
+        self.epoch, self.between_epochs = epochs, True
+
+    def begin_batch(self, step: int) -> None:
+        self.step = step
 
     def reset(self) -> None:
         self.counters = {key: self.counters[key] for key in ("scopes",) if key in self.counters}
@@ -82,8 +103,10 @@ class Counts:
 
     def end_batch(self, ends_step: bool | None) -> None:
         self.done, self.between_epochs = self.done + 1, False
-        if ends_step is False:
-            return
+        if ends_step is not False:
+            self.end_step()
+
+    def end_step(self) -> None:
         self.last_step, self.next_step = self.step, self.step + 1
         # After a step whose batches nobody saw, the counts are unknown until one is seen.
         if not self._step_had_batch:

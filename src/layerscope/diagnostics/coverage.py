@@ -61,11 +61,11 @@ def describe_checks(
         (unreadable, [kind for kind in KINDS if kind not in _NEED_NO_GRADIENT], unreadable),
         (is_opaque, _NEED_HOOKS, "hooks do not see into a compiled, scripted or replicated model"),
         (
-            not (target.optimizers or target.seeks_optimizers),
+            not target.optimizers,
             _NEED_OPTIMIZER,
             "no optimizer was given",
         ),
-        (not target.reads_every_step, NEED_EVERY_STEP, "there is no StepRecorder"),
+        (not target.state.reads_every_step, NEED_EVERY_STEP, "there is no StepRecorder"),
         (target.sharded, _NEED_WHOLE, "the model is sharded"),
         (is_flat, _NEED_SHAPES, "FSDP has flattened the weights"),
         *((True, [k for k in unseen if unseen[k] == reason], reason) for reason in unseen.values()),
@@ -81,7 +81,9 @@ def describe_checks(
             f"from {hidden[0]} on."
         )
     when = "in every step" if period == 1 else f"every {period} steps"
-    always = ("non_finite", *NEED_EVERY_STEP) if target.reads_every_step and period > 1 else ()
+    always = (
+        ("non_finite", *NEED_EVERY_STEP) if target.state.reads_every_step and period > 1 else ()
+    )
     if followed := [kind for kind in left if kind in always]:
         sentences.insert(0, f"Checked in every step: {', '.join(followed)}.")
     sampled = ", ".join(kind for kind in left if kind not in always) or "nothing"

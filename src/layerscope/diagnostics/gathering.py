@@ -48,7 +48,7 @@ _READERS = (
 _NORM = re.compile("Norm(?!al$)|Standardiz")
 _STILL_EQUAL = 1e-3  # of a weight's largest magnitude
 NEED_LOSS = ("diverging", "loss_spike", "no_progress")
-NO_LOSS = "the loss is not known: pass it to monitor.step, or return it from the model or step"
+NO_LOSS = "the loss is not known: pass it to monitor.step, or return it from the training step"
 _NO_CROSS_ENTROPY = "no cross-entropy of the model's output was seen"
 
 

@@ -1,7 +1,6 @@
 """`FollowedOptimizers`: the optimizers that really update a model, as they come and go."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from typing import Protocol
 from weakref import WeakSet
 
@@ -9,16 +8,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from layerscope.hooks.handles import Hooks, is_muted
-from layerscope.hooks.optimizers import before_any_step, before_update, held_by, with_inner
-from layerscope.hooks.output_gradients import in_backward
+from layerscope.hooks.optimizers import around_update, before_any_step, held_by, with_inner
 
 
 class UpdateListener(Protocol):
     def optimizers_changed(self, optimizers: tuple[Optimizer, ...]) -> None: ...
 
-    def before_closure(self) -> None: ...
+    def has_updated(self, optimizer: Optimizer) -> bool: ...
 
     def before_update(self, optimizer: Optimizer) -> None: ...
+
+    def after_update(self, optimizer: Optimizer) -> None: ...
 
 
 class FollowedOptimizers:
@@ -28,10 +28,11 @@ class FollowedOptimizers:
     That also finds the optimizer inside a wrapper that calls no hooks, such as Opacus's. One that
     comes back after it has been replaced is followed as well, since the two take turns.
 
+    Args:
+        takes_any: False follows none but the given ones.
+
     Attributes:
-        stepped: Those that have stepped in the open step. The listener fills and clears it.
-        takes_any: If False, only an optimizer that steps inside a backward pass is taken on.
-        steps_in_backward: Whether one such has been.
+        has_wrapper: Whether one was given that calls no hooks, and so may go on after the update.
     """
 
     def __init__(
@@ -39,32 +40,30 @@ class FollowedOptimizers:
         given: Sequence[Optimizer],
         parameters: Callable[[], Iterable[Tensor]],
         listener: UpdateListener,
+        takes_any: bool,
     ) -> None:
-        self.stepped: dict[Optimizer, None] = {}
-        self.takes_any = bool(given)
-        self.steps_in_backward = False
+        self.has_wrapper = False
         self._parameters, self._listener = parameters, listener
         self._hooks = {optimizer: self._hook(optimizer) for optimizer in given}
         self._unrelated: WeakSet[Optimizer] = WeakSet()
         self._replaced: WeakSet[Optimizer] = WeakSet()
         self._search = Hooks()
-        before_any_step(self._search, self.meet)
+        if takes_any:
+            before_any_step(self._search, self.meet)
 
     def meet(self, optimizer: Optimizer) -> None:
         """Some optimizer of this process is about to step."""
         if optimizer in self._hooks or optimizer in self._unrelated or is_muted():
             return
-        if not (self.takes_any or in_backward()):
-            return
         held = set(map(id, held_by(optimizer)))
         sharing = [each for each in self._hooks if not held.isdisjoint(map(id, held_by(each)))]
-        is_inner = any(optimizer in with_inner(each) for each in sharing if each in self.stepped)
+        stepped = list(filter(self._listener.has_updated, sharing))
+        is_inner = any(optimizer in with_inner(each) for each in stepped)
         if is_inner or (not sharing and held.isdisjoint(map(id, self._parameters()))):
             self._unrelated.add(optimizer)
             return
-        self.steps_in_backward |= in_backward()
         has_come_back = optimizer in self._replaced
-        idle = [each for each in sharing if each not in self.stepped and not has_come_back]
+        idle = [each for each in sharing if each not in stepped and not has_come_back]
         order = list(self._hooks)
         order.insert(order.index(idle[0]) if idle else len(order), optimizer)
         for each in idle:
@@ -74,18 +73,15 @@ class FollowedOptimizers:
         self._hooks = {each: self._hooks[each] for each in order if each not in idle}
         self._listener.optimizers_changed(tuple(self._hooks))
 
-    def forget(self) -> None:
-        """Follow none, until `meet` takes one on."""
+    def remove(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
-        self.stepped.clear()
-
-    def remove(self) -> None:
-        self.forget()
         self._search.remove()
 
     def _hook(self, optimizer: Optimizer) -> Hooks:
         hooks, listener = Hooks(), self._listener
-        with suppress(AttributeError):  # a wrapper that has skipped `Optimizer.__init__`
-            before_update(hooks, optimizer, listener.before_update, listener.before_closure)
+        try:
+            around_update(hooks, optimizer, listener.before_update, listener.after_update)
+        except AttributeError:  # it has skipped `Optimizer.__init__`
+            self.has_wrapper = True
         return hooks

@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 
 from layerscope.compat.amp import scale_of
 from layerscope.compat.compiler import outside_graphs
-from layerscope.hooks.handles import Hooks
+from layerscope.hooks.handles import Hooks, muted
 from layerscope.stats import Number, number
 
 
@@ -34,6 +34,17 @@ def as_optimizers(value: object) -> tuple[Optimizer, ...]:
 
 def held_by(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def steps_taken(optimizer: Optimizer) -> int:
+    """The updates that its state has counted. Plain SGD counts none."""
+    tables = [
+        table
+        for each in with_inner(optimizer)
+        for table in (*each.param_groups, *getattr(each, "state", {}).values())
+    ]
+    counts = (table.get("step") for table in tables if isinstance(table, dict))
+    return max((int(n) for n in counts if isinstance(n, int | float | torch.Tensor)), default=0)
 
 
 def with_inner(optimizer: Optimizer) -> list[Optimizer]:
@@ -70,26 +81,24 @@ def _on_any_step(
     hooks.keep(register(hook).remove)
 
 
-def before_update(
+def around_update(
     hooks: Hooks,
     optimizer: Optimizer,
-    call: Callable[[Optimizer], None],
-    before_closure: Callable[[], None],
+    before: Callable[[Optimizer], None],
+    after: Callable[[Optimizer], None],
 ) -> None:
-    """Until `hooks` are removed, `call(optimizer)` when its gradients are final and unused.
+    """Until `hooks` are removed, call `before` when its gradients are final and unused.
 
-    With a closure, as in Lightning and LBFGS, that is after the closure's first evaluation.
+    With a closure, as in Lightning and LBFGS, that is after the closure's first evaluation. The
+    later ones are trials inside the update, and layerscope is deaf to them.
     """
-
     # A compiled `optimizer.step` would otherwise trace into the probes.
-    notify, announce = torch.compiler.disable(call), torch.compiler.disable(before_closure)
+    notify, conclude = torch.compiler.disable(before), torch.compiler.disable(after)
 
     def hook(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if callable(kwargs.get("closure")):
-            announce()
             return args, {**kwargs, "closure": then_notify(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            announce()
             return (args[0], then_notify(args[1]), *args[2:]), kwargs
         notify(optimizer)
         return None
@@ -99,15 +108,17 @@ def before_update(
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             nonlocal first
-            loss = closure(*args, **kwargs)
-            if first:
-                first = False
-                notify(optimizer)
+            if not first:
+                with muted():
+                    return closure(*args, **kwargs)
+            loss, first = closure(*args, **kwargs), False
+            notify(optimizer)
             return loss
 
         return evaluate
 
     hooks.keep(optimizer.register_step_pre_hook(hook).remove)
+    hooks.keep(optimizer.register_step_post_hook(lambda *_: conclude(optimizer)).remove)
 
 
 def loss_scale(scaler: Any) -> Number | None:

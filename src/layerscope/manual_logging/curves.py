@@ -1,6 +1,7 @@
 """Giving a value that is logged by hand its tag and its place on an x-axis."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from layerscope.counting.counts import Counts
@@ -30,16 +31,19 @@ class LoaderPass:
 class Curves:
     """Remembers enough of each tag to keep its points in order on one axis.
 
+    Args:
+        is_ahead: Tells whether the loop is still at the end of the step before the open one.
+
     Attributes:
         passes: The loaders being iterated, the innermost last.
         by_samples: Whether training batches are plotted against examples seen.
     """
 
-    def __init__(self, counts: Counts, plain_loop: bool) -> None:
+    def __init__(self, counts: Counts, plain_loop: bool, is_ahead: Callable[[], bool]) -> None:
         self.passes: list[LoaderPass] = []
         self.by_samples = False
         self._counts = counts
-        self._plain_loop = plain_loop
+        self._plain_loop, self._is_ahead = plain_loop, is_ahead
         self._uses: dict[str, str] = {}
         self._epochs: dict[tuple[str, str], tuple[int, int]] = {}
         self._in_latest_batch: dict[str, set[str]] = defaultdict(set)
@@ -81,7 +85,7 @@ class Curves:
         if self._plain_loop and not counts.is_running and counts.step:
             # This step is never taken, and a resumed run would supersede its records.
             return Place(counts.step - 1, counts.epoch, axis or Axis("step", counts.step))
-        return Place(counts.step, counts.epoch, axis)
+        return Place(counts.last_step if self._is_ahead() else counts.step, counts.epoch, axis)
 
     def _samples(self) -> Axis | None:
         if not self.by_samples:

@@ -53,7 +53,8 @@ class PlainLoop:
     `break` leaves open is ended by the next iterator, or by `settle`.
 
     Args:
-        has_updated: Tells whether an optimizer has stepped in the open step; None if there is none.
+        is_over: Tells whether the open step's update has come, or none is to be waited for.
+        has_optimizer: Tells whether one is known.
         show: Is given each progress line.
 
     Attributes:
@@ -66,11 +67,12 @@ class PlainLoop:
         counts: Counts,
         queue: LogQueue,
         curves: Curves,
-        has_updated: Callable[[], bool | None],
+        is_over: Callable[[], bool],
+        has_optimizer: Callable[[], bool],
         show: Callable[[str], None],
     ) -> None:
         self._monitor, self._counts, self._queue = monitor, counts, queue
-        self._has_updated, self._show = has_updated, show
+        self._is_over, self._has_optimizer, self._show = is_over, has_optimizer, show
         self._curves = curves
         self._started = time.monotonic()
         self._user_steps = False
@@ -79,18 +81,19 @@ class PlainLoop:
         self._trained_in: int | None = None
         self.losses: deque[Any] = deque(maxlen=_LONGEST_WINDOW)
 
-    def step(self, loss: Any) -> None:
-        """The user ends a step, and from now on all of them."""
+    def step(self, loss: Any, *, is_open: bool = True) -> None:
+        """The user ends a step, and from now on all of them. The first may have ended already."""
         self._user_steps, self._batch_is_open = True, False
         if self._queue.listeners and loss is not None and not self.losses:
             tag = tag_of("loss", self._curves.split_or_current(None))
             with suppress(TypeError, ValueError):  # a loss for each example is left out
                 self._queue.add([(None, UnreadScalar.of(tag, values.scalar(tag, loss)))])
-        self._end_step(loss)
+        if is_open:
+            self._end_step(loss)
 
     def end_batch(self) -> None:
         """End the step, if an iterator gave out its batches and the update has come."""
-        if self._batch_is_open and self._counts.is_running and self._has_updated() is not False:
+        if self._batch_is_open and self._counts.is_running and self._is_over():
             self._batch_is_open = False
             self._end_step(self._mean_loss)
 
@@ -113,7 +116,7 @@ class PlainLoop:
         with progress.listening() if period else nullcontext():
             while counts.is_running and counts.epoch < count and not self._monitor.should_stop:
                 epoch = self._open_epoch = counts.epoch
-                counts.between_epochs = False
+                counts.begin_epoch()
                 yield epoch
                 self.end_batch()
                 self._open_epoch = None
@@ -132,8 +135,7 @@ class PlainLoop:
         trains = is_training(split)
         # An optimizer may step in a split of any name, such as "pretrain".
         may_step = trains or (
-            not any(is_training(outer.split) for outer in passes)
-            and self._has_updated() is not None
+            not any(is_training(outer.split) for outer in passes) and self._has_optimizer()
         )
         if trains:
             self.end_batch()

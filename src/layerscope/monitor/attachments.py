@@ -68,7 +68,9 @@ class AttachedProbe:
                 self.probe.release()
 
     def _guard(self, target: Target, strict: bool) -> AbstractContextManager[None]:
-        return target.guard(type(self.probe).__name__, strict, [self.name], str(id(self.probe)))
+        return target.notes.guard(
+            type(self.probe).__name__, strict, [self.name], str(id(self.probe))
+        )
 
 
 @dataclass(eq=False)
@@ -77,6 +79,7 @@ class AttachedModel:
 
     Attributes:
         whole: The model that was attached. A probe's `module=` makes `model` a part of it.
+        seeks_optimizers: Whether none was named, so that any that steps the model is followed.
         loss_tag: Where its loss goes, if another model's has the plain name in one of its sinks.
     """
 
@@ -88,6 +91,7 @@ class AttachedModel:
     output_transform: Callable[[Any], Any] | None
     probes: list[AttachedProbe] = field(default_factory=list)
     loss_tag: str | None = None
+    seeks_optimizers: bool = False
 
     @classmethod
     def checked(
@@ -101,7 +105,8 @@ class AttachedModel:
             raise TypeError(
                 f"output_transform must be a function or None, got {output_transform!r}"
             )
-        return cls(model, model, as_optimizers(optimizer), scaler, root, output_transform)
+        parts = model, model, as_optimizers(optimizer), scaler, root, output_transform
+        return cls(*parts, seeks_optimizers=optimizer is None)
 
     def part(self, name: str | None) -> "AttachedModel":
         """A submodule, with its own wrapper if it has one, and the optimizers that train it."""

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from layerscope.errors import warn
 from layerscope.monitor.attachments import Attachments
 from layerscope.monitor.destinations import FallbackTensorBoard
-from layerscope.monitor.loop_monitor import LoopMonitor
 from layerscope.monitor.monitor import Monitor
 from layerscope.monitor.routing import destination
 from layerscope.monitor.running import RUNNING
@@ -21,7 +20,7 @@ def make_room(new: Monitor) -> str | None:
         mine, theirs = new.attachments, earlier.attachments
         is_same_model = _share_a_probe(mine, theirs) or _shared_tag(mine, theirs, same_model=True)
         tag = None if is_same_model else _shared_tag(mine, theirs, same_model=False)
-        if tag is not None and not (isinstance(earlier, LoopMonitor) and earlier.may_be_left_over):
+        if tag is not None and not may_be_left_over(earlier):
             return tag
         if tag is not None:
             warn(
@@ -33,6 +32,11 @@ def make_room(new: Monitor) -> str | None:
             earlier.on_finish(failed=True)
             earlier.close()
     return None
+
+
+def may_be_left_over(monitor: Monitor) -> bool:
+    has_stepped = any(not run.target.sampler.is_first for run in monitor.runs.values())
+    return monitor.is_plain_loop and has_stepped and not monitor.is_entered
 
 
 def has_company(new: Monitor) -> bool:

@@ -7,11 +7,10 @@ from typing import Any
 
 from layerscope.counting.counts import Counts
 from layerscope.errors import RecordsLost, guarded, warn
-from layerscope.records import Finding, Frame, Graph, Position, Record, Table, Text
+from layerscope.records import Frame, Position, Record
 from layerscope.sinks.base import Resumable, RunAware, Sink
 
 _ADVANCE_SECONDS = 1.0
-_NO_READING = (Text, Finding, Graph, Table)
 
 
 def destination(sink: Sink) -> Hashable:
@@ -51,7 +50,6 @@ class Router:
         self._attached = attached
         self._advanced = 0.0
         self._has_written = False
-        self._held: list[tuple[GuardedSink, Frame, bool]] | None = None
 
     def sinks(self) -> list[GuardedSink]:
         return self._attached() if self._counts.rank == 0 else []
@@ -60,42 +58,16 @@ class Router:
         """Hand a frame that comes from no probe to every sink."""
         self._has_written = True
         for sink in self.sinks():
-            self._send(sink, frame, of_step=False)
+            sink.call("write", frame)
         if not self._counts.is_running:
             self.call("flush")
 
-    def route(
-        self, records: Mapping[GuardedSink, Sequence[Record]], shared: Frame, *, of_step: bool
-    ) -> None:
-        """Give each of these sinks one frame, with its own records and those of `shared`.
-
-        Args:
-            of_step: Whether they were measured in a sampled step.
-        """
+    def route(self, records: Mapping[GuardedSink, Sequence[Record]], shared: Frame) -> None:
+        """Give each of these sinks one frame, with its own records and those of `shared`."""
         self._has_written, in_use = True, self.sinks()
         for sink, own in records.items():
             if sink in in_use and (own or shared.records or shared.loss is not None):
-                self._send(sink, replace(shared, records=(*own, *shared.records)), of_step=of_step)
-
-    def hold(self) -> None:
-        """Keep all frames until `release`, since their steps may yet turn out to be one."""
-        self._held = self._held or []
-
-    def release(self, as_step: int | None = None, *, with_readings: bool = True) -> None:
-        """Hand on the held frames.
-
-        Args:
-            as_step: The step that all of them get.
-            with_readings: False leaves only the texts and findings of the sampled steps.
-        """
-        held, self._held = self._held or [], None
-        for sink, frame, of_step in held:
-            if of_step and not with_readings:
-                words = tuple(each for each in frame.records if isinstance(each, _NO_READING))
-                frame = replace(frame, records=words, loss=None)
-            if frame.records or frame.loss is not None:
-                sink.call("write", frame if as_step is None else replace(frame, step=as_step))
-        self._has_written |= bool(held)
+                sink.call("write", replace(shared, records=(*own, *shared.records)))
 
     def call(self, method: str, *args: Any) -> None:
         """Call a method of each sink that has it."""
@@ -105,8 +77,6 @@ class Router:
 
     def tell(self, event: str, sinks: Iterable[GuardedSink] | None = None) -> None:
         """Pass `begin`, `advance` or `finish` on to the sinks that follow the run."""
-        if self._held is not None and event == "advance":
-            return
         for sink in self.sinks() if sinks is None else sinks:
             if sink.follows_run:
                 sink.call(event, self._counts.position)
@@ -120,9 +90,3 @@ class Router:
     def stored_positions(self) -> Iterator[Position]:
         sinks = (each.sink for each in self.sinks())
         return (sink.stored_position() for sink in sinks if isinstance(sink, Resumable))
-
-    def _send(self, sink: GuardedSink, frame: Frame, *, of_step: bool) -> None:
-        if self._held is None:
-            sink.call("write", frame)
-        else:
-            self._held.append((sink, frame, of_step))

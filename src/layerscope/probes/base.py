@@ -93,6 +93,11 @@ class Probe:
         """The number of steps from one sampled step to the next; None samples none."""
         return None
 
+    @property
+    def reads_clipped(self) -> bool | None:
+        """For a probe that writes the gradients' total: whether that is after torch's clipping."""
+        return None
+
     def tag(self, kind: str, name: str = "") -> str:
         """`<kind>/<prefix>/<name>`, without the parts that are empty."""
         head = f"{kind}/{self.prefix}" if self.prefix else kind

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from layerscope import options
+from layerscope.counting.sampler import Reason
 from layerscope.counting.schedule import is_sampled
 from layerscope.diagnostics.checker import KINDS, Checker
 from layerscope.diagnostics.coverage import describe_checks
@@ -21,7 +22,6 @@ from layerscope.errors import FindingError
 from layerscope.hooks.names import named_modules, named_parameters
 from layerscope.hooks.selection import Selection
 from layerscope.probes.base import StepProbe, opaque
-from layerscope.readings.norms import Norms
 from layerscope.readings.step import Step
 from layerscope.readings.step_values import StepValues
 from layerscope.readings.target import Target
@@ -90,6 +90,10 @@ class Diagnostics(Thresholds, StepProbe):
     def period(self) -> int:
         return 1 if self.trace_non_finite else self.every_n_steps
 
+    @property
+    def reads_every_step(self) -> bool:  # type: ignore[override]
+        return self.trace_non_finite
+
     def start(self, target: Target) -> Iterator[Record]:
         self.findings = []
         self._checker = Checker(self, self._ignore, self._exclude)
@@ -100,10 +104,10 @@ class Diagnostics(Thresholds, StepProbe):
         self._status: Text | None = None
         self._has_seen_calls = self._is_full = False
         self._examined: int | None = None
+        self._latest: StepValues | None = None
         self._had_loss: bool | None = None
         self._gatherer = Gatherer(target, self._ignore, Selection(exclude=self._exclude))
-        self._sought = target.seeks_optimizers
-        if not self._sought:  # else the first step shows whether there is an optimizer
+        if not target.state.seeks_optimizers:  # else the first step shows whether there is one
             yield from self._new_status(target, hooks_are_silent=False)
 
     def plan(self, step: Step) -> None:
@@ -116,8 +120,6 @@ class Diagnostics(Thresholds, StepProbe):
             return
         keep_inputs = self.save_batch is not None
         step.reader(NonFiniteValues).watch(count_zeros=self._is_full, keep_inputs=keep_inputs)
-        if self.trace_non_finite:
-            step.reader(Norms)
         if self._is_full:
             self._gatherer.plan(step, with_clipped=self._checker.is_stuck)
 
@@ -126,6 +128,7 @@ class Diagnostics(Thresholds, StepProbe):
         for values in steps:
             is_examined = self.trace_non_finite or values.steps_done == self._examined
             findings += self._checker.follow(values, is_examined=is_examined)
+            self._latest = values
             self._had_loss = self._had_loss or values.loss is not None
         if target.has_ended:
             findings += self._checker.conclude()
@@ -142,13 +145,12 @@ class Diagnostics(Thresholds, StepProbe):
         # Only a step shows that the whole training function is compiled.
         if self._status is None:
             yield from self._new_status(target, hooks_are_silent=False)
-        is_unsettled = not self._has_seen_calls or self._sought != target.seeks_optimizers
-        is_unsettled |= unseen != self._gatherer.unseen
+        is_unsettled = not self._has_seen_calls or unseen != self._gatherer.unseen
         if evidence.sampled and evidence.gradients and is_unsettled:
             self._has_seen_calls |= bool(evidence.called)
             yield from self._new_status(target, hooks_are_silent=not self._has_seen_calls)
         # A step that was chosen for being odd says nothing about the usual ones.
-        is_chosen = target.is_closer_look and not is_sampled(target.steps_done, self.every_n_steps)
+        is_chosen = target.sampler.reason(self.every_n_steps) is Reason.AFTER_JUMP
         findings = self._checker.examine(replace(evidence, sampled=self._is_full and not is_chosen))
         yield from findings
         if any(each.kind == "non_finite" and each.step == target.step for each in findings):
@@ -164,13 +166,13 @@ class Diagnostics(Thresholds, StepProbe):
         if not findings:
             return
         self.findings += findings
-        target.faulty_steps += filter(None, self._checker.onsets[-len(findings) :])
+        target.wishes.faulty_steps += filter(None, self._checker.onsets[-len(findings) :])
         if self.save_batch and not has_batch and any(f.kind == "non_finite" for f in findings):
             message = "The batch was not saved: between samples, that needs trace_non_finite=True."
             target.warn(message, status="info")
         if self.on_finding == "stop":
             target.stop()
-        if self.on_finding == "raise" and not target.has_failed:
+        if self.on_finding == "raise" and not target.state.has_failed:
             raise FindingError("\n".join(map(str, findings)))
         for finding in findings:
             target.warn(f"{label}{finding}", status="finding")
@@ -190,9 +192,9 @@ class Diagnostics(Thresholds, StepProbe):
             called=non_finite.called,
             peaks=non_finite.peaks,
         )
-        if self.trace_non_finite:
-            norms = step.reader(Norms)
-            evidence = replace(evidence, weight_norms=norms.weights, gradient_norms=norms.gradients)
+        if self.trace_non_finite and (values := self._latest) is not None:
+            weights, gradients = map(values.by_name, (values.weight_norms, values.gradient_norms))
+            evidence = replace(evidence, weight_norms=weights, gradient_norms=gradients)
             self._recent.append(evidence)
         if not self._is_full:
             return evidence
@@ -205,7 +207,6 @@ class Diagnostics(Thresholds, StepProbe):
         )
 
     def _new_status(self, target: Target, *, hooks_are_silent: bool) -> Iterator[Record]:
-        self._sought = target.seeks_optimizers
         period, unseen = self.every_n_steps, self._gatherer.unseen
         checks = describe_checks(target, self._ignore, period, hooks_are_silent, unseen)
         traced = " Non-finite values are traced in every step." * self.trace_non_finite

@@ -1,6 +1,5 @@
 """Histograms and norms of the gradients."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from torch import nn
 from layerscope import options
 from layerscope.hooks.names import named_parameters
 from layerscope.probes.base import opaque
-from layerscope.probes.tensors import TensorProbe, adapters, true_norm
+from layerscope.probes.tensors import TensorProbe, adapters
 from layerscope.readings.gradients import Gradients
 from layerscope.readings.step import Step
 from layerscope.readings.target import Target
@@ -29,7 +28,7 @@ class GradientHistograms(TensorProbe):
         >>> GradientHistograms(every_n_steps=10, exclude="*.bias", stats=["norm", "zeros"])
 
     Args:
-        after_clipping: Read the gradients as the optimizer gets them, not as backward left them.
+        after_clipping: Read the gradients after torch's clipping, also for `steps/gradient_norm`.
     """
 
     after_clipping: bool = False
@@ -39,6 +38,10 @@ class GradientHistograms(TensorProbe):
     def __post_init__(self) -> None:
         super().__post_init__()
         options.flag("after_clipping", self.after_clipping)
+
+    @property
+    def reads_clipped(self) -> bool:
+        return self.after_clipping
 
     def claims(self, model: nn.Module) -> set[str]:
         tags = self.tags_for(named_parameters(model), "gradients", "gradient")
@@ -53,11 +56,9 @@ class GradientHistograms(TensorProbe):
         self._reading = self.ask(partial(step.gradients, after_clipping=self.after_clipping))
 
     def measure(self, step: Step) -> Iterator[Record]:
-        summaries = self._reading.linear.values()
         yield from self.records(self._reading, "gradients", "gradient")
-        if summaries and "norm" in self.stats:
-            norms = [true_norm(summary) for summary in summaries]
-            total = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+        total = step.reader(Gradients).total_of(self._reading.linear)
+        if total is not None and "norm" in self.stats:
             yield Scalar(self.tag("gradient_norm", "total"), total)
         if step.reader(Gradients).are_partial:
             step.target.note(
@@ -76,12 +77,6 @@ class GradientHistograms(TensorProbe):
 
     def _explain(self, step: Step) -> None:
         target, summaries = step.target, self._reading.linear.values()
-        if not self.after_clipping and step.reader(Gradients).were_edited:
-            target.note(
-                "Gradients are recorded as backward left them. They were then changed in place, as "
-                "by clipping or dividing; after_clipping=True records them as the optimizer gets "
-                "them."
-            )
         for optimizer in () if step.skipped else step.idle:
             index = target.optimizers.index(optimizer)
             target.note(

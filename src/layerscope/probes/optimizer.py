@@ -1,13 +1,11 @@
 """Learning rates, and the size of the optimizer's state."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from layerscope import options
 from layerscope.hooks.names import named_parameters
@@ -21,7 +19,6 @@ from layerscope.readings.summary_batch import Later, SummaryBatch
 from layerscope.readings.target import Target
 from layerscope.readings.view import View
 from layerscope.records import Record, Scalar
-from layerscope.stats import number
 
 
 @opaque
@@ -58,7 +55,7 @@ class OptimizerStats(StepProbe):
 
     def start(self, target: Target) -> Iterable[Record]:
         self._first_is_alone: bool | None = None
-        if not (target.optimizers or target.seeks_optimizers):
+        if not (target.optimizers or target.state.seeks_optimizers):
             self.tell(target, _NO_OPTIMIZER)
         elif self.states and (
             complaint := self._view.selection.complaint(named_parameters(target.model))
@@ -67,75 +64,57 @@ class OptimizerStats(StepProbe):
         return ()
 
     def plan(self, step: Step) -> None:
-        reader = step.reader(_OptimizerReader)
         if self.states:
-            reader.wanted[self._view, self.states] = {}
+            step.reader(_States).wanted[self._view, self.states] = {}
 
     def measure(self, step: Step) -> Iterator[Record]:
-        reader = step.reader(_OptimizerReader)
-        yield from self._rates(step.target, reader)
+        yield from self._rates(step)
+        if not self.states:
+            return
+        reader = step.reader(_States)
         for state, later in reader.wanted.get((self._view, self.states), {}).items():
             for name, summary in later().items():
                 yield Scalar(self.tag(f"optimizer_{state}_norm", name), true_norm(summary))
-        if self.states and step.target.optimizers and not step.skipped:
+        if step.target.optimizers and not step.skipped:
             asked = () if isinstance(self.states, bool) else self.states
             if missing := [state for state in asked if state not in reader.states]:
                 known = ", ".join(reader.states) or "none"
                 self.tell(step.target, f"no state is called {missing[0]!r}. There is: {known}.")
 
-    def _rates(self, target: Target, reader: "_OptimizerReader") -> Iterator[Record]:
+    def _rates(self, step: Step) -> Iterator[Record]:
+        target = step.target
         if not target.optimizers:
             self.tell(target, _NO_OPTIMIZER)
         elif self._first_is_alone is None:  # it keeps its tags when another optimizer joins
             self._first_is_alone = len(target.optimizers) == 1
-        groups = {
-            f"{which}.{index}" if which or not self._first_is_alone else str(index): group
-            for which, optimizer in enumerate(target.optimizers)
-            for index, group in enumerate(reader.groups.get(optimizer, ()))
+        rates = {
+            f"{which}.{index}" if which or not self._first_is_alone else str(index): rate
+            for which, groups in step.account.rates.items()
+            for index, rate in enumerate(groups)
         }
-        names = {place: str(group.get("name", place)) for place, group in groups.items()}
+        names = {place: str(place if name is None else name) for place, (name, _) in rates.items()}
         uses = Counter(names.values())
-        for place, group in groups.items():
-            if "lr" in group:
+        for place, (_, rate) in rates.items():
+            if rate is not None:
                 name = names[place] if uses[names[place]] == 1 else f"{names[place]}.{place}"
-                rate = group.get("scheduled_lr", group["lr"])
-                yield Scalar(self.tag("lr", name), float(rate) * float(group.get("d", 1.0)))
+                yield Scalar(self.tag("lr", name), rate)
             else:
                 target.note(f"OptimizerStats: {_NO_RATE}")
 
 
-_NO_OPTIMIZER = "no optimizer was given, so there is nothing to record."
+_NO_OPTIMIZER = "no optimizer is followed, so there is nothing to record."
 _NO_RATE = "a parameter group has no lr. Its optimizer works out its own rates, and keeps none."
-# Prodigy and D-Adaptation multiply `lr` by `d`. Schedule-free optimizers store the rate they used.
-_RATE_KEYS = ("lr", "d", "scheduled_lr")
 
 
-class _OptimizerReader(Reader):
-    """`groups` has each parameter group's name and rates, as they were when it stepped."""
-
-    name = "the optimizer"
+class _States(Reader):
+    name = "the optimizer's state"
 
     def __init__(self, step: Step) -> None:
         super().__init__(step)
-        self.groups: dict[Optimizer, list[dict[str, Any]]] = {}
         self.states: list[str] = []
         self.wanted: dict[tuple[View, object], dict[str, Later]] = {}
 
-    def before_first_update(self, batch: SummaryBatch) -> None:
-        # By the step's end a scheduler has moved on to the next rate.
-        for optimizer in self.step.target.optimizers:
-            self.before_update(optimizer, batch)
-
-    def before_update(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
-        self.groups[optimizer] = list(map(_rates_of, optimizer.param_groups))
-
     def at_end(self, batch: SummaryBatch) -> None:
-        for optimizer, groups in self.groups.items():
-            for group, now in zip(groups, optimizer.param_groups, strict=False):
-                if "scheduled_lr" in now:
-                    group["scheduled_lr"] = number(now["scheduled_lr"])
-        if not self.wanted:
-            return
         parameters = self.step.parameters()
         by_state: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for optimizer in chain.from_iterable(map(with_inner, self.step.target.optimizers)):
@@ -149,13 +128,3 @@ class _OptimizerReader(Reader):
             for (view, states), found in self.wanted.items():
                 if not isinstance(states, tuple) or state in states:
                     found[state] = batch.add(("optimizer", state), view, pieces)
-
-
-def _rates_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    rates = {key: group.get(key) for key in _RATE_KEYS}
-    if (
-        "growth_rate" not in group
-    ):  # torch's own Adafactor has a `d` too, which is a clipping threshold
-        del rates["d"]
-    found = {key: number(rate) for key, rate in rates.items() if rate is not None}
-    return {**found, "name": group["name"]} if "name" in group else found

@@ -83,7 +83,7 @@ class RunInfo(Probe):
     def finish(self, target: Target) -> Iterable[Record]:
         lines = [f"epochs: {target.epoch}", f"steps: {target.steps_done}"]
         for name, count in (("batches", target.batches), ("examples", target.examples)):
-            about = "about " if name in target.estimated else ""
+            about = "about " if name in target.counts.counters.get("estimated", ()) else ""
             lines.append(f"{name}: {'not counted' if count is None else f'{about}{count}'}")
         lines.append(f"time: {timedelta(seconds=round(time.monotonic() - self._started))}")
         lines += [f"{name}: {value:.6g}" for name, value in sorted(target.metrics.items())]

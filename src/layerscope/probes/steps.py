@@ -18,6 +18,7 @@ _LONGEST_UNMERGED = 1000  # steps
 _LATEST_VERDICT = 128  # steps after which Diagnostics may still point back
 _LOSS_JUMP, _GRADIENT_JUMP, _WEIGHT_JUMP = 0.5, 10.0, 0.05  # times the level
 _FORGETTING = 0.99  # in each step
+_CLIPPED_STEPS = 100
 _FIRST_JUMPS, _MOST_JUMPS = 3, 12
 
 
@@ -26,8 +27,9 @@ _FIRST_JUMPS, _MOST_JUMPS = 3, 12
 class StepRecorder(StepProbe):
     """Records every step, so that nothing is missed between two samples.
 
-    It writes `steps/loss`, `steps/gradient_norm`, `steps/weight_norm`, `steps/lr`, `steps/seconds`
-    and, where the front end shows batches, `steps/data_seconds`. It never waits for the device.
+    It writes `steps/loss`, `steps/gradient_norm`, `steps/weight_norm`, `steps/lr` and
+    `steps/seconds`, and where they apply `steps/data_seconds`, `steps/clipped_share` and each
+    optimizer's `steps/loss/<index>`. It never waits for the device.
     When the loss or a norm jumps or is not finite, it stores each tensor's norms for the
     steps around, and has the next step sampled. `Diagnostics` needs it for the faults of the loss.
 
@@ -66,6 +68,7 @@ class StepRecorder(StepProbe):
         self._faults: list[int] = []
         self._sizes: list[float] = []
         self._highest = -math.inf
+        self._clipped: deque[bool] = deque(maxlen=_CLIPPED_STEPS)
         return ()
 
     def see_steps(self, target: Target, steps: Sequence[StepValues]) -> Iterator[Record | Frame]:
@@ -80,6 +83,8 @@ class StepRecorder(StepProbe):
                 "lr": values.rate,
                 "seconds": values.seconds,
                 "data_seconds": values.data_seconds,
+                "clipped_share": self._clipped_share(values),
+                **{f"loss/{index}": loss for index, loss in values.losses.items()},
             }
             stands_out = self._stands_out(target, values, totals)
             if values.skipped and values.loss_scale is not None:
@@ -96,6 +101,12 @@ class StepRecorder(StepProbe):
 
     def release(self) -> None:
         self._ring = deque()
+
+    def _clipped_share(self, values: StepValues) -> float | None:
+        if values.was_clipped is None or values.skipped:
+            return None
+        self._clipped.append(values.was_clipped)
+        return sum(self._clipped) / len(self._clipped)
 
     def _stands_out(
         self, target: Target, values: StepValues, totals: dict[str, float | None]
@@ -121,7 +132,7 @@ class StepRecorder(StepProbe):
         self._sizes.append(size)
         self._faults.append(values.steps_done)
         self._highest = loss or 0.0
-        target.wants_closer_look = True
+        target.sampler.look_closer()
         return True
 
     def _leap(self, weight: float | None) -> list[float]:
@@ -136,8 +147,8 @@ class StepRecorder(StepProbe):
 
     def _histories(self, target: Target, up_to: float) -> Iterator[Record | Frame]:
         """Store the steps around each fault whose steps after have all been seen."""
-        while target.faulty_steps:
-            self._faults.append(target.faulty_steps.pop())
+        while target.wishes.faulty_steps:
+            self._faults.append(target.wishes.faulty_steps.pop())
         due = sorted(fault for fault in self._faults if fault <= up_to)
         self._faults = [fault for fault in self._faults if fault > up_to]
         for fault in due:

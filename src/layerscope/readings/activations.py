@@ -18,7 +18,6 @@ from layerscope.readings.outputs import Outputs
 from layerscope.readings.pending import PendingSummaries, settle
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.readings.units import (
     UnitAxis,
     UnitCounts,
@@ -113,11 +112,11 @@ class Activations(Reader):
                 along = self._axes[name] if axis is None else axis
                 counts.add((name, kind, axis), output, along, bounds)
 
-    def after_backward(self, batch: SummaryBatch) -> None:
+    def after_backward(self) -> None:
         if not self.step.target.optimizers:
             self._note_gradients()
 
-    def before_update(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         self._note_gradients()
 
     def conclude(self) -> Tree:

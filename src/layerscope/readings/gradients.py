@@ -1,51 +1,33 @@
-"""Reading the gradients that an optimizer is given: accumulated, reduced and unscaled."""
+"""Summaries of the gradients that an optimizer is given: accumulated, reduced and unscaled."""
 
-import weakref
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-from torch.optim import Optimizer
-
 from layerscope import stats
-from layerscope.compat.amp import is_unscaled
-from layerscope.compat.autograd import version_of
-from layerscope.hooks.optimizers import held_by, remaining_scale
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.summary_batch import Later, SummaryBatch
+from layerscope.readings.summary_batch import SummaryBatch
+from layerscope.readings.tap import Given, Reading
 from layerscope.readings.view import View
+from layerscope.readings.window import Outcome
+from layerscope.stats.norms import true_norm
 from layerscope.summary import Summary
 
 if TYPE_CHECKING:
     from layerscope.readings.step import Step
 
-_FINER = 8  # for a group that several optimizers share, whose parts are merged by re-binning
+_FINER = 8  # for a group that is read in several parts, which are merged by re-binning
 
 Request = tuple[View, bool]
-Holders = tuple[int, ...]
-"""The indices of the optimizers that hold a parameter."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Read:
-    """Some parameters' gradients at one moment. A `scale` of None stands for the loss scale."""
-
-    names: Collection[str]
-    summaries: Later
-    scale: stats.Number | None
 
 
 class Gradients(Reader):
-    """Reads after each backward pass, and keeps the last reading before the optimizer steps.
-
-    A plain loop gives no sign that a pass is the last of its window, and once the optimizer is
-    called the gradients are already clipped. Under Lightning they are read once, before that.
+    """Summarizes each reading of the `GradientTap`, and keeps those that count.
 
     Attributes:
-        were_edited: Whether gradients are known to have been changed in place after the reading.
         are_partial: Whether the step has ended while they were still being accumulated.
     """
 
@@ -53,166 +35,76 @@ class Gradients(Reader):
 
     def __init__(self, step: "Step") -> None:
         super().__init__(step)
-        self.were_edited = self.are_partial = False
-        self._readings: dict[Request, dict[str, Summary]] = {}
-        self._latest: dict[Request, dict[str, _Read]] = defaultdict(dict)
-        self._seen: dict[str, tuple[weakref.ref[Tensor], int | None]] = {}
-        self._dropped: set[str] = set()
-        self._used: set[str] = set()
-        self._parts: dict[Holders, dict[str, Tensor]] = {}
-        self._parts_of: tuple[object, object] = None, None
-        step.watch_backward()
+        self._totals: dict[int, float] = {}
+        self.are_partial = False
+        self._requests: dict[Request, dict[str, Summary]] = {}
 
     def request(self, view: View, after_clipping: bool) -> dict[str, Summary]:
-        return self._readings.setdefault((view, after_clipping), {})
+        return self._requests.setdefault((view, after_clipping), {})
 
-    def after_backward(self, batch: SummaryBatch) -> None:
-        for holders, parameters in self._unused():
-            if not (holders and self.step.target.announces_clipping):
-                self._read_unclipped(batch, holders, parameters, scale=None)
+    def total_of(self, summaries: Mapping[str, Summary]) -> float | None:
+        """The norm of what `request` has returned, without the gradients that no optimizer got."""
+        return self._totals.get(id(summaries))
 
-    def before_clipping(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
-        scale = 1.0 if is_unscaled(self.step.target.scaler, optimizer) else None
-        for holders, parameters in self._unused(optimizer):
-            self._read_unclipped(batch, holders, parameters, scale)
-
-    def before_update(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
-        for holders, parameters in self._unused(optimizer):
-            self._used.update(parameters)
-            were_replaced = not self.step.target.sharded and self._compare_with_seen(parameters)
-            requests = [
-                request
-                for request in self._readings
-                if request[1]
-                or were_replaced
-                or self._latest[request].keys().isdisjoint(parameters)
-            ]
-            self._read(batch, holders, parameters, requests, remaining_scale(optimizer))
-
-    def at_end(self, batch: SummaryBatch) -> None:
-        target = self.step.target
-        if target.optimizers:
-            self.are_partial = not self._used and self._still_there()
-            return
-        rereads = target.scaler is None and self._still_there()
-        requests = [r for r in self._readings if not self._latest[r] or (r[1] and rereads)]
-        for holders, parameters in self._unused():
-            self._read(batch, holders, parameters, requests, 1.0)
+    def read_gradients(self, readings: Sequence[Reading], batch: SummaryBatch) -> None:
+        for index, reading in enumerate(readings):
+            if views := dict.fromkeys(v for v, after in self._requests if after in reading.serves):
+                parameters = reading.parameters
+                pieces = self.step.pieces(parameters, {n: p.grad for n, p in parameters.items()})
+                for view in views:
+                    asked = self._finer_if_split(view, parameters)
+                    reading.results[view] = batch.add(("gradients", index), asked, pieces)
 
     def merge(self, whole: Tree) -> None:
-        step, left_out = self.step, set(self._dropped)
-        if not step.skipped:
-            left_out.update(name for holders, part in self._unused() if holders for name in part)
-        for request, reading in self._readings.items():
-            reading.update(self._summaries(request, left_out))
-        summaries = (each for reading in self._readings.values() for each in reading.values())
-        self.are_partial &= bool(step.idle) and not any(each.non_finite for each in summaries)
-        for reading in self._readings.values() if self.are_partial else ():
-            reading.clear()
+        step, read = self.step, self.step.gradient_readings
+        for (view, after_clipping), found in self._requests.items():
+            given = read.counted(after_clipping, step.account, partial(self._norm, view))
+            counted = self._summaries(view, given)
+            if counted:
+                self._totals[id(found)] = _total(counted.values())
+            if unused := read.unused[after_clipping]:
+                both = {**self._summaries(view, unused), **counted}
+                counted = {k: both[k] for k in view.groups(step.parameters()) if k in both}
+            found.update(counted)
+        has_waited = step.account.outcome is Outcome.NOT_UPDATED and read.are_kept
+        self.are_partial = has_waited and not self._totals
 
-    def _summaries(self, request: Request, left_out: set[str]) -> Iterator[tuple[str, Summary]]:
-        view, latest = request[0], self._latest[request]
-        found = {read: self._unscaled(read, view) for read in set(latest.values())}
-        for label, names in view.groups(self.step.parameters()).items():
-            if view.group_depth is None:
-                if label in latest and label not in left_out and label in found[latest[label]]:
-                    yield label, found[latest[label]][label]
-                continue
-            unwanted = left_out.intersection(names) - self._dropped
-            reads = dict.fromkeys(latest[n] for n in names if n in latest and n not in unwanted)
-            # In the step in which an optimizer is found, one reading may hold a part of another.
-            covered = [name for read in reads for name in names if name in read.names]
-            if len(covered) == len(set(covered)) and unwanted.isdisjoint(covered):
-                mine = [found[read][label] for read in reads if label in found[read]]
-                if len(mine) == 1 and len(mine[0].counts) <= view.bins:
-                    yield label, mine[0]
-                elif mine:
-                    yield label, stats.merge_summaries(mine, view.bins)
+    def _norm(self, view: View, given: Given) -> float:
+        return _total(self._summaries(view, given).values())
 
-    def _unscaled(self, read: _Read, view: View) -> dict[str, Summary]:
-        scale, summaries = float(read.scale or 0) or self.step.loss_scale or 1.0, read.summaries()
+    def _summaries(self, view: View, given: Given) -> dict[str, Summary]:
+        found = {reading: self._unscaled(reading, view) for reading in set(given.values())}
+        groups = view.groups(self.step.parameters())
+        if view.group_depth is None:
+            pairs = ((name, found[given[name]].get(name)) for name in groups if name in given)
+            return {name: summary for name, summary in pairs if summary is not None}
+        summaries = {}
+        for label, names in groups.items():
+            readings = dict.fromkeys(given[name] for name in names if name in given)
+            # In the step in which an optimizer is found, a reading may hold more than its share.
+            if all(given.get(n) is r for r in readings for n in names if n in r.parameters):
+                parts = [found[each][label] for each in readings if label in found[each]]
+                if len(parts) == 1 and len(parts[0].counts) <= view.bins:
+                    summaries[label] = parts[0]
+                elif parts:
+                    summaries[label] = stats.merge_summaries(parts, view.bins)
+        return summaries
+
+    def _unscaled(self, reading: Reading, view: View) -> dict[str, Summary]:
+        summaries, scale = reading.results.get(view, dict)(), reading.divisor(self.step.account)
         if scale == 1.0:
             return summaries
         return {label: stats.rescaled(s, 1 / scale, view.scale) for label, s in summaries.items()}
 
-    def _compare_with_seen(self, parameters: Mapping[str, Tensor]) -> bool:
-        """Note what has become of the gradients since they were read. True if one is new."""
-        replaced = edited = False
-        for name, parameter in parameters.items():
-            if (gradient := parameter.grad) is None:
-                self._dropped.add(name)
-            elif (seen := self._seen.get(name)) is None or seen[0]() is not gradient:
-                replaced = True
-            else:
-                edited |= seen[1] != version_of(gradient)
-        is_explained = replaced or self.step.target.announces_clipping or self.step.is_scaled
-        self.were_edited |= edited and not is_explained
-        return replaced
-
-    def _read_unclipped(
-        self,
-        batch: SummaryBatch,
-        holders: Holders,
-        parameters: dict[str, Tensor],
-        scale: stats.Number | None,
-    ) -> None:
-        # Requests for clipped gradients are served here too, in case the step is skipped.
-        may_not_step = not holders or self.step.target.scaler is not None
-        requests = [request for request in self._readings if may_not_step or not request[1]]
-        self._read(batch, holders, parameters, requests, scale)
-        for name, parameter in parameters.items():
-            if (gradient := parameter.grad) is not None:
-                self._seen[name] = weakref.ref(gradient), version_of(gradient)
-
-    def _read(
-        self,
-        batch: SummaryBatch,
-        holders: Holders,
-        parameters: dict[str, Tensor],
-        requests: list[Request],
-        scale: stats.Number | None,
-    ) -> None:
-        if not requests:
-            return
-        pieces = self.step.pieces(parameters, {name: p.grad for name, p in parameters.items()})
-        for request in requests:
-            view = request[0]
-            if self._is_split(view):
-                view = replace(view, bins=view.bins * _FINER)
-            read = _Read(set(parameters), batch.add(("gradients", holders), view, pieces), scale)
-            self._latest[request].update(dict.fromkeys(parameters, read))
-
-    def _is_split(self, view: View) -> bool:
+    def _finer_if_split(self, view: View, names: Iterable[str]) -> View:
         if view.group_depth is None:
-            return False
-        labels = [label for part in self._by_holders().values() for label in view.groups(part)]
-        return len(labels) != len(set(labels))
+            return view
+        parameters, read = self.step.parameters().items(), set(names)
+        others = view.groups(n for n, p in parameters if p.requires_grad and n not in read)
+        is_split = not others.keys().isdisjoint(view.groups(read))
+        return replace(view, bins=view.bins * _FINER) if is_split else view
 
-    def _still_there(self) -> bool:
-        return any(p.grad is not None for p in self.step.parameters().values())
 
-    def _unused(self, by: Optimizer | None = None) -> Iterator[tuple[Holders, dict[str, Tensor]]]:
-        """The parameters that no optimizer has stepped yet: all, or those that `by` holds.
-
-        A frozen one that no optimizer holds is left out.
-        """
-        index = None if by is None else self.step.target.optimizers.index(by)
-        for holders, part in self._by_holders().items():
-            if index is None or index in holders:
-                if not holders or self._used:
-                    wanted = (item for item in part.items() if holders or item[1].requires_grad)
-                    part = {name: p for name, p in wanted if name not in self._used}
-                if part:
-                    yield holders, part
-
-    def _by_holders(self) -> dict[Holders, dict[str, Tensor]]:
-        parameters, optimizers = self.step.parameters(), self.step.target.optimizers
-        if self._parts_of[0] is not parameters or self._parts_of[1] is not optimizers:
-            holders: dict[int, Holders] = {}
-            for index, optimizer in enumerate(optimizers):
-                for key in set(map(id, held_by(optimizer))):
-                    holders[key] = (*holders.get(key, ()), index)
-            self._parts, self._parts_of = defaultdict(dict), (parameters, optimizers)
-            for name, parameter in parameters.items():
-                self._parts[holders.get(id(parameter), ())][name] = parameter
-        return self._parts
+def _total(summaries: Iterable[Summary]) -> float:
+    norms = list(map(true_norm, summaries))
+    return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)

@@ -43,17 +43,17 @@ class Memory(Reader):
         self.fullest: dict[str, int] = {}
         self._gradients: dict[str, int] = {}
 
-    def after_backward(self, batch: SummaryBatch) -> None:
+    def after_backward(self) -> None:
         for name, parameter in self.step.parameters().items():
             if parameter.grad is not None:
                 self._gradients[name] = _bytes([parameter.grad])
 
-    def before_update(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
-        self.after_backward(batch)
+    def before_update(self, optimizer: Optimizer) -> None:
+        self.after_backward()
 
     def at_end(self, batch: SummaryBatch) -> None:
         if not self._gradients:
-            self.after_backward(batch)
+            self.after_backward()
 
     def conclude(self) -> Tree:
         self.own = self.figures()

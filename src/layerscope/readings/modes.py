@@ -9,7 +9,6 @@ from layerscope.hooks.code import names_used
 from layerscope.hooks.names import named_modules
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.summary_batch import SummaryBatch
 
 if TYPE_CHECKING:
     from layerscope.readings.step import Step
@@ -28,12 +27,12 @@ class Modes(Reader):
         self.evaluating: dict[str, str] = {}
         self._modules: dict[str, nn.Module] | None = None
 
-    def after_backward(self, batch: SummaryBatch) -> None:
+    def after_backward(self) -> None:
         modules = named_modules(self.step.target.model) if self._modules is None else self._modules
         self._modules = {name: module for name, module in modules.items() if not module.training}
 
-    def before_update(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
-        self.after_backward(batch)
+    def before_update(self, optimizer: Optimizer) -> None:
+        self.after_backward()
 
     def conclude(self) -> Tree:
         return {name: _effect(module) for name, module in (self._modules or {}).items()}

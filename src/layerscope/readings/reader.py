@@ -1,11 +1,13 @@
 """`Reader`: one kind of reading that is taken in the course of a sampled step."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
 from layerscope.readings.ranks import Tree
 from layerscope.readings.summary_batch import SummaryBatch
+from layerscope.readings.tap import Reading
 
 if TYPE_CHECKING:
     from layerscope.readings.step import Step
@@ -28,20 +30,23 @@ class Reader:
     def see_batch(self, batch: Any) -> None:
         """A framework is about to train on its `batch`. A plain loop shows none."""
 
-    def after_backward(self, batch: SummaryBatch) -> None:
-        """A backward pass has ended that may be the last before an update."""
+    def before_backward(self) -> None:
+        """A backward pass begins, and none of this step has reached the model so far."""
 
-    def before_closure(self, batch: SummaryBatch) -> None:
-        """An optimizer of a plain loop is about to evaluate its closure."""
-
-    def before_clipping(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
-        """Where `target.announces_clipping`: the user's own edits of the gradients are done."""
+    def after_backward(self) -> None:
+        """A backward pass that has reached the model has ended."""
 
     def before_first_update(self, batch: SummaryBatch) -> None:
         """The weights are still those that the step's forward pass used. Called exactly once."""
 
-    def before_update(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
+    def read_gradients(self, readings: Sequence[Reading], batch: SummaryBatch) -> None:
+        """The `GradientTap` has these to be read now."""
+
+    def before_update(self, optimizer: Optimizer) -> None:
         """`optimizer` is about to use its gradients, for the first time in this step."""
+
+    def after_update(self, optimizers: Sequence[Optimizer]) -> None:
+        """They have stepped, and nothing else has touched the weights since."""
 
     def at_end(self, batch: SummaryBatch) -> None:
         """The step is over. This is the last chance to start work on a device."""

@@ -10,8 +10,6 @@ from torch.optim import Optimizer
 from layerscope.hooks.names import named_modules
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
-from layerscope.readings.summary_batch import SummaryBatch
-from layerscope.stats import Number, number
 
 if TYPE_CHECKING:
     from layerscope.readings.step import Step
@@ -52,24 +50,21 @@ class Roles(Reader):
     def __init__(self, step: "Step") -> None:
         super().__init__(step)
         self.found: dict[str, Role] = {}
-        self._rates: dict[Optimizer, list[Number | None]] = {}
         self._trainable: set[str] = set()
 
-    def before_update(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
-        # A scheduler changes the rates before the step ends, and a GAN freezes each half in turn.
-        rates = (group.get("lr") for group in optimizer.param_groups)
-        self._rates[optimizer] = [None if rate is None else number(rate) for rate in rates]
+    def before_update(self, optimizer: Optimizer) -> None:
+        """A GAN freezes each half in turn."""
         self._note_trainable()
 
     def merge(self, whole: Tree) -> None:
         self._note_trainable()
-        target = self.step.target
+        target, account = self.step.target, self.step.account
         places: dict[int, tuple[int | None, int, float | None, bool]] = {}
         for index, optimizer in enumerate(target.optimizers):
-            rates = dict(enumerate(self._rates.get(optimizer, ())))
-            for position, group in enumerate(optimizer.param_groups):
-                rate = rates.get(position)
-                place = (index, position, None if rate is None else float(rate), bool(rates))
+            has_stepped = index in account.stepped
+            groups = zip(optimizer.param_groups, account.rates.get(index, ()), strict=False)
+            for position, (group, rate) in enumerate(groups):
+                place = (index, position, rate.value if has_stepped else None, has_stepped)
                 for parameter in group["params"]:
                     places.setdefault(id(parameter), place)
         modules = named_modules(target.model).items()

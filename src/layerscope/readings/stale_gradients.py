@@ -11,11 +11,10 @@ from torch.optim import Optimizer
 
 from layerscope.hooks.handles import Hooks, is_muted
 from layerscope.hooks.optimizers import held_by
-from layerscope.readings.norms import has_norm, norm_of
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch
-from layerscope.stats import OnDevice
+from layerscope.stats.norms import PendingNorms, has_norm
 
 if TYPE_CHECKING:
     from layerscope.readings.step import Step
@@ -29,7 +28,7 @@ class _WatchedGradient:
 
     name: str
     parameter: Tensor
-    before: list[OnDevice] | None
+    before: list[PendingNorms] | None
     gradient: "weakref.ref[Tensor] | None" = None
     was_used: bool = False
 
@@ -49,7 +48,7 @@ class StaleGradients(Reader):
         self._hooks = Hooks()
         self._watched: dict[Optimizer, list[_WatchedGradient]] = {}
         target = step.target
-        for optimizer in () if target.sharded else target.just_stepped:
+        for optimizer in () if target.sharded else target.state.just_stepped:
             held = set(map(id, held_by(optimizer)))
             candidates = [
                 _WatchedGradient(name, parameter, [])
@@ -63,7 +62,7 @@ class StaleGradients(Reader):
                 added = parameter.register_post_accumulate_grad_hook(partial(_added, watched))
                 self._hooks.keep(added.remove)
 
-    def before_update(self, optimizer: Optimizer, batch: SummaryBatch) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         for watched in self._watched.get(optimizer, ()):
             gradient = watched.parameter.grad
             is_same = watched.gradient is not None and watched.gradient() is gradient
@@ -79,7 +78,7 @@ class StaleGradients(Reader):
         for all_watched in self._watched.values():
             for watched in all_watched:
                 if watched.was_used and watched.before:
-                    before = list(map(float, watched.before))
+                    before = [float(each.read()[0]) for each in watched.before]
                     if all(norm > 0 for norm in before):
                         norms[watched.name] = before[0]
         return norms
@@ -98,7 +97,7 @@ def _arriving(watched: _WatchedGradient, _: Tensor) -> None:
     if (gradient := watched.parameter.grad) is None or not has_norm(gradient):
         watched.before = None
     else:
-        watched.before.append(norm_of(gradient))
+        watched.before.append(PendingNorms([gradient]))
 
 
 def _added(watched: _WatchedGradient, parameter: Tensor) -> None:

@@ -11,8 +11,6 @@ from torch.optim import Optimizer
 
 from layerscope.hooks.model_hooks import ModelHooks
 from layerscope.hooks.names import named_parameters
-from layerscope.hooks.optimizers import loss_scale, overflow
-from layerscope.hooks.output_gradients import in_backward
 from layerscope.hooks.quantized import quantized_weights
 from layerscope.hooks.shards import Shard, Sharding, obstacle
 from layerscope.readings.activations import Activations
@@ -21,11 +19,12 @@ from layerscope.readings.pending import LatestSummary
 from layerscope.readings.ranks import Alone, Largest, Sum, Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch
+from layerscope.readings.tap import Reading, StepGradients
 from layerscope.readings.target import Target
 from layerscope.readings.updates import Update, Updates
 from layerscope.readings.view import View
 from layerscope.readings.weights import Weights
-from layerscope.stats import Number
+from layerscope.readings.window import Account, Window
 from layerscope.summary import Summary
 
 R = TypeVar("R", bound=Reader)
@@ -44,7 +43,7 @@ class Step:
     ...     yield Scalar("largest_gradient", max(s.abs_max for s in self.gradients.values()))
 
     Attributes:
-        loss: The mean loss of the window's batches and of all ranks, where the user gave one.
+        loss: The step's loss, as a mean over all ranks.
         loss_scale: The GradScaler's scale in this step, or None without a scaler.
         skipped: Whether an update was left out, as a GradScaler does after an overflow.
         idle: The optimizers that did not step, although no scaler is known to have kept them.
@@ -56,20 +55,18 @@ class Step:
         sharding: Sharding,
         meet: Callable[[str], Alone],
         strict: bool,
-        watch_backward: Callable[[], None],
     ) -> None:
         self.target = target
         self.loss: float | None = None
         self.loss_scale: float | None = None
         self.skipped = False
         self.idle: list[Optimizer] = []
-        self.watch_backward = watch_backward
+        self.account = Account()
+        self.gradient_readings = StepGradients()
         self._sharding = sharding
         self._meet = meet
         self._peers = Alone()
-        self._scale: Number | None = None
-        self._overflows: list[Number] = []
-        self._guard = partial(target.guard, strict=strict)
+        self._guard = partial(target.notes.guard, strict=strict)
         self._asked: set[Hashable] = set()
         self._askers: dict[type[Reader], dict[str, None]] = defaultdict(dict)
         self._has_ended = False
@@ -79,9 +76,6 @@ class Step:
         self._list_is_fresh = False
         self._weights_read = False
         self._updated: set[Optimizer] = set()
-        # Shards are merged after each backward pass, whether or not this rank's probes ask.
-        if target.sharded or target.scaler is not None or not target.optimizers:
-            watch_backward()
 
     @cached_property
     def hooks(self) -> ModelHooks:
@@ -98,12 +92,12 @@ class Step:
         return dict.fromkeys(quantized_weights(self.target.model))
 
     @property
-    def is_scaled(self) -> bool:
-        """Whether there is a `loss_scale`, which is itself not known before the step's end."""
-        return self._scale is not None
+    def takes_readings(self) -> bool:
+        """Shards are merged at each reading, whether or not this rank's probes ask for it."""
+        return self.target.sharded or Gradients in self._readers
 
     def gradients(self, view: View, *, after_clipping: bool = False) -> Mapping[str, Summary]:
-        """The window's accumulated, unscaled gradients, as backward left them or as clipped."""
+        """The window's accumulated, unscaled gradients, before torch's clipping or after it."""
         return self._request(Gradients, view, after_clipping)
 
     def weights(self, view: View, *, buffers: bool = False) -> Mapping[str, Summary]:
@@ -120,7 +114,7 @@ class Step:
 
     def reader(self, kind: type[R]) -> R:
         """This step's one reader of a kind."""
-        self._askers[kind].update(dict.fromkeys(self.target.probes_at_work))
+        self._askers[kind].update(dict.fromkeys(self.target.notes.probes_at_work))
         if kind not in self._readers:
             if self._has_ended:
                 self._warn_of_late_request(kind)
@@ -151,59 +145,65 @@ class Step:
     def see_batch(self, batch: Any) -> None:
         self._each_reader(lambda reader: reader.see_batch(batch))
 
-    def after_backward(self) -> None:
-        optimizers = self.target.optimizers
-        if optimizers and self._updated.issuperset(optimizers):
-            return  # a later evaluation of LBFGS's closure
-        self._note_scale()
-        self._list_is_fresh = self._weights_read
-        self._moment("after_backward", weights=not optimizers)
+    def before_backward(self, were_cleared: bool, *, is_first: bool) -> None:
+        """`were_cleared` says that the loop has thrown the earlier passes' gradients away."""
+        if were_cleared:
+            self.hooks.drop_passes()
+        if is_first and not self.target.sharded:  # FSDP has other parameters in place by now
+            self._parameters = None  # lazy modules have made theirs
+            self._each_reader(lambda reader: reader.before_backward())
+            if not self.target.optimizers:  # a hook may update the weights during the pass
+                self._summarize("before_backward", (), weights=True)
 
-    def before_closure(self) -> None:
-        """An optimizer is called with a closure. SAM moves the weights before it evaluates that."""
-        target = self.target
-        # A framework's closure is the whole training step, and a lazy module has no weights yet.
-        if self._weights_read or target.announces_clipping or target.sharded:
-            return
-        if not any(map(is_lazy, target.model.parameters())):
-            self._moment("before_closure", weights=True)
+    def backward_ended(self, *, has_raised: bool) -> None:
+        self.hooks.backward_ended()
+        if has_raised:
+            self.hooks.drop_passes()
 
-    def before_clipping(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._updated:
-            self._note_scale()
-            self._moment("before_clipping", optimizer, weights=False)
+    def after_backward(self, readings: Sequence[Reading]) -> None:
+        is_early = not (self.target.sharded and self.target.optimizers)
+        self._summarize("after_backward", readings, weights=is_early)
+        self._each_reader(lambda reader: reader.after_backward())
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        if optimizer in self._updated:
-            return
-        self._updated.add(optimizer)
+    def read_gradients(self, readings: Sequence[Reading]) -> None:
+        self._summarize("before_clipping", readings, weights=False)
+
+    def before_update(self, optimizer: Optimizer, readings: Sequence[Reading]) -> None:
         self.hooks.keep_passes()
-        if self._updated.issuperset(self.target.optimizers) and not in_backward():
-            self.hooks.stop_listening()  # later passes, as those of LBFGS, run on other weights
-        self._note_scale()
-        self._overflows.append(overflow(optimizer))
-        self._moment("before_update", optimizer, weights=True)
+        self._summarize("before_update", readings, weights=True)
+        if optimizer not in self._updated:
+            self._updated.add(optimizer)
+            self._each_reader(lambda reader: reader.before_update(optimizer))
 
-    def end(self, losses: Sequence[Number]) -> None:
-        """Fill the readings. `losses` are those of the window's batches."""
+    def after_update(self, optimizers: Sequence[Optimizer]) -> None:
+        self._each_reader(lambda reader: reader.after_update(optimizers))
+        target = self.target
+        may_find_more = target.state.seeks_optimizers and target.sampler.is_first
+        if self._updated.issuperset(target.optimizers) and not may_find_more:
+            self.hooks.stop_listening()  # later passes run on other weights
+
+    def end(self, window: Window, readings: Sequence[Reading], *, is_late: bool) -> None:
+        """Fill the readings.
+
+        Args:
+            is_late: What has happened since the last update belongs to the next step.
+        """
         target, self._has_ended = self.target, True
+        if is_late and self._updated:
+            self.hooks.end_at_last_update()
         self.hooks.stop_listening()
         self.skipped = bool(target.optimizers) and not self._updated
-        next_scale = loss_scale(target.scaler) if self.is_scaled else None
-        self._moment("at_end", weights=True)
+        self.gradient_readings = window.gradients or self.gradient_readings
+        self._summarize("at_end", readings, weights=True)
         if not target.sharded:
             self._peers = self._meet("at_end")
         mine: Tree = {}
         with self._guard("Reading the loss and its scale"):
-            overflowed = any(map(float, self._overflows))
-            if self._scale is not None:
-                self.loss_scale = float(self._scale)
-                overflowed |= float(next_scale or 0.0) < self.loss_scale
-            self.skipped |= overflowed
-            if not overflowed:
-                self.idle = [each for each in target.optimizers if each not in self._updated]
-            if losses:
-                mine["loss"] = Sum([sum(map(float, losses)) / len(losses), 1])
+            account = self.account = window.read()
+            self.loss_scale, self.skipped = account.loss_scale, account.skipped
+            self.idle = [target.optimizers[index] for index in account.idle]
+            if account.loss is not None:
+                mine["loss"] = Sum([account.loss, 1])
         self._each_reader(lambda reader: mine.update({_key(reader): reader.conclude()}))
         whole = self._peers.merge(mine)
         if "loss" in whole:
@@ -234,28 +234,30 @@ class Step:
         return self.reader(kind).request(*arguments)
 
     def _warn_of_late_request(self, kind: type[Reader]) -> None:
-        asker = " and ".join(self.target.probes_at_work)
+        asker = " and ".join(self.target.notes.probes_at_work)
         self.target.warn(
             f"The probe {asker} asks for {kind.name} in measure(), when the step is over, so that "
             "reading is empty. Ask for it in plan(), with the same View, and keep the result."
         )
 
-    def _note_scale(self) -> None:
-        if self._scale is None:
-            self._scale = loss_scale(self.target.scaler)
-
-    def _moment(self, name: str, *arguments: Any, weights: bool) -> None:
-        """Call the method `name` of each reader, and start the summaries that they ask for."""
+    def _summarize(self, moment: str, readings: Sequence[Reading], *, weights: bool) -> None:
+        """Start the summaries that the readers ask for at this moment."""
+        weights &= not self._weights_read
+        if not (readings or weights or self._has_ended):
+            return
         if self.target.sharded:
-            self._peers = self._meet(name)
+            self._peers = self._meet(moment)
         if self.target.sharded or not self._list_is_fresh:
             self._parameters = None  # FSDP swaps parameters, and lazy modules make theirs
             self._list_is_fresh = True
         batch = SummaryBatch(self.target, self._peers)
-        if weights and not self._weights_read:
+        if weights:
             self._weights_read = True
             self._each_reader(lambda reader: reader.before_first_update(batch))
-        self._each_reader(lambda reader: getattr(reader, name)(*arguments, batch))
+        if readings:
+            self._each_reader(lambda reader: reader.read_gradients(readings, batch))
+        if self._has_ended:
+            self._each_reader(lambda reader: reader.at_end(batch))
         with self._guard("Summarizing tensors"):
             batch.run()
 

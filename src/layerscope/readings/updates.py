@@ -2,14 +2,18 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from layerscope.hooks.optimizers import held_by
+from layerscope.hooks.shards import local
+from layerscope.readings.moved_rows import MovedRows, tables_among
 from layerscope.readings.ranks import Sum, Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch
@@ -45,9 +49,10 @@ class Update(NamedTuple):
 
 @dataclass
 class _Block:
-    """Tensors of one device and dtype, and their sampled values before and after the update."""
+    """Tensors of one device, dtype and optimizer, and their samples before and after the update."""
 
     kind: tuple[torch.device, torch.dtype]
+    holders: frozenset[Optimizer]
     names: list[str]
     tensors: list[Tensor]
     numels: list[int]
@@ -66,52 +71,79 @@ class Updates(Reader):
         self._blocks: list[_Block] = []
         self._changed: set[str] = set()
         self._limit = LARGEST_SAMPLE
+        self._rows: dict[str, MovedRows] = {}
 
     def request(self, view: View) -> dict[str, Update]:
         return self._readings.setdefault(view, {})
 
-    def before_first_update(self, batch: SummaryBatch) -> None:
+    def before_backward(self) -> None:
+        """Not at the update, since a hook may move the weights in the pass, and SAM right after."""
         parameters = self.step.parameters()
         wanted = {name for view in self._readings for name in view.selection.pick(parameters)}
+        held: dict[int, set[Optimizer]] = defaultdict(set)
+        for optimizer in self.step.target.optimizers:
+            for parameter in held_by(optimizer):
+                held[id(parameter)].add(optimizer)
         # A GAN's other half is frozen at this moment, and is updated later in the step.
-        optimizers = self.step.target.optimizers
-        held = {id(p) for o in optimizers for p in held_by(o)} if len(optimizers) > 1 else ()
+        may_thaw = held if len(self.step.target.optimizers) > 1 else ()
         moving = {
             name: parameter
             for name, parameter in parameters.items()
-            if name in wanted and (parameter.requires_grad or id(parameter) in held)
+            if name in wanted and (parameter.requires_grad or id(parameter) in may_thaw)
         }
         tensors = {
             name: values
             for name, piece in self.step.pieces(moving).items()
             if (values := piece.values) is not None and _can_sample(values)
         }
-        alike: dict[tuple[torch.device, torch.dtype], list[str]] = defaultdict(list)
+        alike: dict[Any, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
-            alike[tensor.device, tensor.dtype].append(name)
-        for kind, names in alike.items():
+            holders = frozenset(held.get(id(parameters[name]), ()))
+            alike[(tensor.device, tensor.dtype), holders].append(name)
+        self._blocks, self._limit = [], LARGEST_SAMPLE
+        for (kind, holders), names in alike.items():
             members = [tensors[name] for name in names]
-            self._blocks.append(_Block(kind, names, members, list(map(Tensor.numel, members)), []))
+            numels = list(map(Tensor.numel, members))
+            self._blocks.append(_Block(kind, holders, names, members, numels, []))
         while self._limit > _SMALLEST_SAMPLE and self._bytes() > _ALL_SAMPLES:
             self._limit //= 2
-        self._sample()
+        for block in self._blocks:
+            block.samples.append(sample(block.tensors, self._limit))
+
+    def before_first_update(self, batch: SummaryBatch) -> None:
+        if not self._blocks:
+            self.before_backward()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        held, step = set(map(id, held_by(optimizer))), self.step
+        sampled = {
+            name: tensor
+            for block in self._blocks
+            for name, tensor, numel in zip(block.names, block.tensors, block.numels, strict=True)
+            if numel > self._limit and tensor.numel() == numel
+        }
+        for name in tables_among(sampled, step.target.model):
+            parameter = step.parameters()[name]
+            if id(parameter) in held and parameter.grad is not None and name not in self._rows:
+                self._rows[name] = MovedRows(sampled[name], local(parameter.grad))
+
+    def after_update(self, optimizers: Sequence[Optimizer]) -> None:
+        """Weights that are loaded or averaged later in the step are no part of the update."""
+        are_known = all(any(each in b.holders for b in self._blocks) for each in optimizers)
+        for block in self._blocks:
+            if not (are_known and block.holders) or not block.holders.isdisjoint(optimizers):
+                self._sample_again(block)
 
     def at_end(self, batch: SummaryBatch) -> None:
-        if self.step.skipped:
-            return
-        for block in self._blocks:
-            for index, (tensor, numel) in enumerate(zip(block.tensors, block.numels, strict=True)):
-                if tensor.numel() != numel or (tensor.device, tensor.dtype) != block.kind:
-                    self._changed.add(block.names[index])
-                    zero = torch.zeros(1, device=block.kind[0], dtype=block.kind[1])
-                    block.tensors[index] = zero.expand(numel)
+        for block in () if self.step.skipped else self._blocks:
+            if len(block.samples) == 1:
+                self._sample_again(block)
         if self._changed:
             self.step.target.note(
                 f"{min(self._changed)} changed its size, dtype or device in step "
                 f"{self.step.target.step}. Such a step has no update ratio for that weight.",
                 key="changed weight",
             )
-        self._sample()
 
     def conclude(self) -> Tree:
         """Shards' sums are added up. Of replicas, the first rank's stand."""
@@ -122,6 +154,10 @@ class Updates(Reader):
             shares = np.array(block.numels) / lengths
             before, after = (values.numpy() for values in block.samples)
             squares = _squares(before, after, lengths) * shares
+            for index, name in enumerate(block.names if self._rows else ()):
+                if name in self._rows and name not in self._changed:
+                    part = slice(end := lengths[:index].sum(), end + lengths[index])
+                    squares[0, index] = self._rows[name].squared_change(before[part], after[part])
             columns = *squares.tolist(), block.numels, (shares > 1).tolist()
             found += zip(block.names, zip(*columns, strict=True), strict=True)
             if block.kind[1].itemsize == 2:
@@ -155,7 +191,7 @@ class Updates(Reader):
                     reading[label] = Update(change**0.5, weight**0.5, int(numel), bool(sampled))
 
     def release(self) -> None:
-        self._blocks.clear()
+        self._blocks, self._rows = [], {}
 
     def _bytes(self) -> int:
         return sum(
@@ -163,9 +199,15 @@ class Updates(Reader):
             for block in self._blocks
         )
 
-    def _sample(self) -> None:
-        for block in self._blocks:
-            block.samples.append(sample(block.tensors, self._limit))
+    def _sample_again(self, block: _Block) -> None:
+        for index, (name, tensor) in enumerate(zip(block.names, block.tensors, strict=True)):
+            if tensor.numel() != block.numels[index] or (tensor.device, tensor.dtype) != block.kind:
+                self._changed.add(name)
+                zero = torch.zeros(1, device=block.kind[0], dtype=block.kind[1])
+                block.tensors[index] = zero.expand(block.numels[index])
+            elif name in self._rows:
+                self._rows[name].compare()
+        block.samples[1:] = [sample(block.tensors, self._limit)]
 
 
 @quietly

@@ -44,6 +44,12 @@ def sample(tensors: Sequence[Tensor], limit: int) -> OnDevice:
     return OnDevice(torch.cat(flattened(parts)))
 
 
+def positions(numel: int, limit: int) -> Integers:
+    """Where in its memory a tensor of more than `limit` values is sampled."""
+    places, run = _places(numel, limit)
+    return (places[:, None] * run + np.arange(run)).ravel()
+
+
 def _spread_sample(tensor: Tensor, size: int, uploaded: dict[int, Tensor]) -> Tensor:
     # Going by the order in memory saves a copy of a channels-last or transposed weight.
     ordered, numel = in_memory_order(tensor), tensor.numel()
@@ -53,8 +59,8 @@ def _spread_sample(tensor: Tensor, size: int, uploaded: dict[int, Tensor]) -> Te
     if ordered.is_contiguous():
         runs = ordered.as_strided((numel // run, run), (run, 1))
         return runs.index_select(0, uploaded[numel]).view(-1)
-    positions = uploaded[numel].unsqueeze(1) * run + torch.arange(run, device=tensor.device)
-    return ordered.take(positions).view(-1)
+    where = uploaded[numel].unsqueeze(1) * run + torch.arange(run, device=tensor.device)
+    return ordered.take(where).view(-1)
 
 
 @lru_cache(maxsize=64)

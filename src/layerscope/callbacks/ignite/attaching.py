@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from layerscope import sinks
-from layerscope.callbacks.ignite.engine_monitor import EngineMonitor
+from layerscope.callbacks.ignite.engine_link import EngineLink
 from layerscope.monitor.attachments import Attachment
 from layerscope.monitor.destinations import FallbackTensorBoard, as_list, as_sink
 from layerscope.monitor.monitor import OWNED_AS, Monitor
@@ -19,8 +19,8 @@ from layerscope.sinks.base import Sink
 class Handle:
     """Undoes one `attach`, by `remove()` or at the end of a `with` block."""
 
-    def __init__(self, monitor: EngineMonitor, attachment: Attachment) -> None:
-        self._monitor = monitor
+    def __init__(self, link: EngineLink, attachment: Attachment) -> None:
+        self._link, self._monitor = link, link.monitor
         self._attachment = attachment
 
     @property
@@ -47,7 +47,7 @@ class Handle:
         own = [attached.probe for attached in self._attachment.probes]
         try:
             if all(probe in own for probe in self._monitor.probes):
-                self._monitor.stop_listening()
+                self._link.stop_listening()
                 self._monitor.on_finish(error)
         finally:
             self._monitor.detach(self._attachment)
@@ -68,7 +68,8 @@ def attach(
         >>> attach(trainer, model, optimizer, logger=[tb_logger, sinks.RunFolder()])
 
     Args:
-        optimizer: One or several. With None, every iteration is a step.
+        optimizer: One or several. None follows any that steps the model. With `()`, every
+            iteration is a step.
         probes: `defaults()` if not given.
         logger: Ignite's `TensorboardLogger`, `WandBLogger` or `MLflowLogger`, a sink, or a list of
             them. If not given, the engine's other sinks, or else TensorBoard files under `runs/`,
@@ -79,7 +80,8 @@ def attach(
     """
     if not hasattr(engine, "add_event_handler"):
         raise TypeError(f"engine must be an ignite.engine.Engine, got {engine!r}")
-    monitor = vars(engine).get(OWNED_AS) or EngineMonitor()
+    link = vars(engine).get(OWNED_AS) or EngineLink()
+    monitor = link.monitor
     if logger is None or monitor.is_disabled:
         outputs = monitor.sinks or [FallbackTensorBoard()]
     else:
@@ -92,9 +94,9 @@ def attach(
         share_sinks=False,
         has_named_sinks=logger is not None or bool(monitor.sinks),
     )
-    vars(engine)[OWNED_AS] = monitor
-    monitor.listen(engine)
-    return Handle(monitor, attachment)
+    vars(engine)[OWNED_AS] = link
+    link.listen(engine)
+    return Handle(link, attachment)
 
 
 class Attachable(Probe):

@@ -5,10 +5,10 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from layerscope.callbacks.lightning.trainer_monitor import TrainerMonitor
+from layerscope.callbacks.lightning.trainer_link import TrainerLink
 from layerscope.compat.frameworks import logger_step
 from layerscope.errors import missing_extra
-from layerscope.monitor.monitor import OWNED_AS
+from layerscope.monitor.monitor import OWNED_AS, Monitor
 from layerscope.probes.base import Probe
 
 
@@ -39,14 +39,12 @@ class ProbeCallback(Probe, _Callback):
     """
 
     @staticmethod
-    def monitor_for(trainer: Any) -> TrainerMonitor:
-        if OWNED_AS not in vars(trainer):
-            vars(trainer)[OWNED_AS] = TrainerMonitor()
-        return vars(trainer)[OWNED_AS]
+    def monitor_for(trainer: Any) -> Monitor:
+        return _link_of(trainer).monitor
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if monitor := self._leads(trainer):
-            monitor.set_up(trainer, _ours(trainer))
+        if link := self._leads(trainer):
+            link.set_up(trainer, _ours(trainer))
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self.monitor_for(trainer).is_muted = True
@@ -55,84 +53,86 @@ class ProbeCallback(Probe, _Callback):
         self.monitor_for(trainer).is_muted = False
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if monitor := self._leads(trainer):
-            monitor.attach_callbacks(trainer, pl_module, _ours(trainer))
+        if link := self._leads(trainer):
+            link.attach_callbacks(trainer, pl_module, _ours(trainer))
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if monitor := self._leads(trainer):
-            monitor.take_metrics(trainer)
-            monitor.on_epoch_start()
+        if link := self._leads(trainer):
+            link.take_metrics(trainer)
+            link.monitor.on_epoch_start()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        if monitor := self._leads(trainer):
-            if monitor.is_starting:
-                monitor.start(trainer, pl_module)
-            monitor.global_step = trainer.global_step
+        if link := self._leads(trainer):
+            if link.is_starting:
+                link.start(trainer, pl_module)
+            link.global_step = trainer.global_step
             accumulating = pl_module.automatic_optimization and not (
                 (batch_idx + 1) % trainer.accumulate_grad_batches == 0
                 or batch_idx + 1 == trainer.num_training_batches
                 or trainer.is_last_batch
             )
-            monitor.on_batch_start(
+            link.monitor.on_batch_start(
                 logger_step(trainer), batch, accumulating=accumulating, index=batch_idx
             )
-
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if monitor := self._leads(trainer):
-            monitor.on_gradients_ready(optimizer)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not (monitor := self._leads(trainer)):
+        if not (link := self._leads(trainer)):
             return
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if pl_module.automatic_optimization:
-            ends_step = trainer.global_step != monitor.global_step
+            ends_step = trainer.global_step != link.global_step
             window = trainer.accumulate_grad_batches  # Lightning has divided the loss by it
-            monitor.on_batch_end(
+            link.monitor.on_batch_end(
                 None if loss is None else lambda: loss * window, ends_step=ends_step
             )
         else:
             ends_step = True
-            monitor.on_batch_end(loss)
-        if monitor.should_stop:
+            link.monitor.on_batch_end(loss)
+        if link.monitor.should_stop:
             trainer.should_stop = True
-        if ends_step and (monitor.current_step + 1) % max(trainer.log_every_n_steps, 1) == 0:
-            monitor.take_metrics(trainer)
+        if ends_step and (link.monitor.current_step + 1) % max(trainer.log_every_n_steps, 1) == 0:
+            link.take_metrics(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if monitor := self._leads(trainer):
-            monitor.take_metrics(trainer)
+        if link := self._leads(trainer):
+            link.take_metrics(trainer)
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
         self.on_validation_end(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if monitor := self._leads(trainer):
-            monitor.on_epoch_end(trainer.current_epoch + 1)
+        if link := self._leads(trainer):
+            link.monitor.on_epoch_end(trainer.current_epoch + 1)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if monitor := self._leads(trainer):
-            monitor.take_metrics(trainer)
-            monitor.on_finish()
+        if link := self._leads(trainer):
+            link.take_metrics(trainer)
+            link.monitor.on_finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if monitor := self._leads(trainer):
-            monitor.close(exception)
+        if link := self._leads(trainer):
+            link.monitor.close(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if monitor := self._leads(trainer):
-            monitor.close()
+        if link := self._leads(trainer):
+            link.monitor.close()
 
-    def _leads(self, trainer: Any) -> TrainerMonitor | None:
-        """The monitor, for the first of our callbacks only: it must hear each event once."""
+    def _leads(self, trainer: Any) -> TrainerLink | None:
+        """The link, for the first of our callbacks only: it must hear each event once."""
         for callback in trainer.callbacks:
             if isinstance(callback, ProbeCallback):
-                return self.monitor_for(trainer) if callback is self else None
+                return _link_of(trainer) if callback is self else None
         return None
+
+
+def _link_of(trainer: Any) -> TrainerLink:
+    if OWNED_AS not in vars(trainer):
+        vars(trainer)[OWNED_AS] = TrainerLink()
+    return vars(trainer)[OWNED_AS]
 
 
 def _ours(trainer: Any) -> list[Any]:

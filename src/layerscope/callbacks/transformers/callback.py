@@ -143,7 +143,8 @@ class LayerscopeCallback(TrainerCallback):
             except BaseException as error:
                 self._close(error)
                 raise
-            self._losses.append(loss)  # the Trainer has scaled it, so that the terms add up
+            # The Trainer has divided it, so that the terms add up. A CUDA graph overwrites it.
+            self._losses.append(loss.detach().clone())
             return loss
 
         trainer.training_step = training_step

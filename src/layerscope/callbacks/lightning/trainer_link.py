@@ -1,4 +1,4 @@
-"""A Trainer's monitor, with the state that its callbacks share."""
+"""`TrainerLink`: a Trainer's monitor, with the state that its callbacks share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from layerscope.records import Position
 from layerscope.sinks import RunFolder
 
 
-class TrainerMonitor(Monitor):
+class TrainerLink:
     """It finds the sinks, the optimizers and the position in a Trainer.
 
     Attributes:
@@ -26,8 +26,8 @@ class TrainerMonitor(Monitor):
     """
 
     def __init__(self) -> None:
-        super().__init__()
-        self.on_setup()
+        self.monitor = Monitor()
+        self.monitor.on_setup()
         self.is_starting, self.global_step = False, 0
         self._loggers: list[Any] | None = None
         self._logger_sinks: list[Attachment] = []
@@ -38,47 +38,49 @@ class TrainerMonitor(Monitor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """`ddp_spawn` pickles the Trainer, and each process then starts afresh."""
-        return TrainerMonitor, ()
+        return TrainerLink, ()
 
     def set_up(self, trainer: Any, callbacks: Sequence[Probe]) -> None:
         """Write to the Trainer's present loggers."""
-        self.is_muted = False  # a sanity check may have ended in an exception
-        self.on_setup(ranks=(trainer.global_rank, trainer.world_size))
+        self.monitor.is_muted = False  # a sanity check may have ended in an exception
+        self.monitor.on_setup(ranks=(trainer.global_rank, trainer.world_size))
         reports = [c for c in callbacks if isinstance(c, Report) and c.enabled]
         loggers = [*trainer.loggers, *reports, any(callback.is_default for callback in callbacks)]
-        if loggers != self._loggers and not self.is_disabled:
+        if loggers != self._loggers and not self.monitor.is_disabled:
             self._loggers = loggers
             while self._logger_sinks:
-                self.detach(self._logger_sinks.pop())
+                self.monitor.detach(self._logger_sinks.pop())
             if trainer.is_global_zero:
-                self._logger_sinks = list(map(self.add_sink, sinks_for(trainer, callbacks)))
-        has_folder = bool(reports) or any(isinstance(sink, RunFolder) for sink in self.sinks)
-        self._wants_metrics = not self.is_disabled and (
+                self._logger_sinks = list(map(self.monitor.add_sink, sinks_for(trainer, callbacks)))
+        has_folder = bool(reports) or any(
+            isinstance(sink, RunFolder) for sink in self.monitor.sinks
+        )
+        self._wants_metrics = not self.monitor.is_disabled and (
             has_folder or any(callback.kind == "run" for callback in callbacks)
         )
         if trainer.state.fn != "fit":
-            self.on_setup(will_train=False, ranks=(trainer.global_rank, trainer.world_size))
+            self.monitor.on_setup(will_train=False, ranks=(trainer.global_rank, trainer.world_size))
 
     def attach_callbacks(self, trainer: Any, pl_module: Any, callbacks: Sequence[Probe]) -> None:
         self.set_up(trainer, callbacks)  # for callbacks that were added after `setup`
         real = [o for o in trainer.optimizers if isinstance(getattr(o, "optimizer", o), Optimizer)]
         # A module without an optimizer is given an empty one.
         optimizers = list(filter(held_by, as_optimizers(real)))
-        self.detach(self._callbacks)
-        self._callbacks = self.attach(pl_module, optimizers, callbacks, root=trainer.strategy.model)
-        self._move_to(logger_step(trainer), trainer.current_epoch)
+        self.monitor.detach(self._callbacks)
+        self._callbacks = self.monitor.attach(
+            pl_module, optimizers, callbacks, root=trainer.strategy.model
+        )
+        self.monitor.on_position(logger_step(trainer), trainer.current_epoch)
         self.is_starting = True
 
     def start(self, trainer: Any, pl_module: Any) -> None:
         """At the first batch: after a resume, Lightning settles its counts only by then."""
         self.is_starting, is_automatic = False, bool(pl_module.automatic_optimization)
         batches = {"batches": batches_done(trainer)}
-        # In manual optimization Lightning counts batches, and knows nothing of accumulation. And
-        # the user has clipped by the time that its hook comes.
-        self.on_start(
+        # In manual optimization Lightning counts batches, and knows nothing of accumulation.
+        self.monitor.on_start(
             Position(logger_step(trainer), trainer.current_epoch, batches),
             config=dict(pl_module.hparams),
-            announces_gradients=is_automatic,
             batches_per_epoch=None if is_automatic else trainer.num_training_batches,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
         )
@@ -88,7 +90,9 @@ class TrainerMonitor(Monitor):
         if not self._wants_metrics or trainer.sanity_checking:
             return
         fresh = {}
-        step = self._counts.last_step if self.is_running else max(logger_step(trainer) - 1, 0)
+        step = (
+            self.monitor.last_step if self.monitor.is_running else max(logger_step(trainer) - 1, 0)
+        )
         for name, value in trainer.logged_metrics.items():
             # Lightning keeps old values in this dict; a newly logged one is a new object.
             if self._metrics_seen.get(name) is not value and name not in ("epoch", "step"):
@@ -97,4 +101,4 @@ class TrainerMonitor(Monitor):
                     point = step, repr(float(value))  # as text, so that NaN equals itself
                     if self._latest_points.get(name) != point:
                         self._latest_points[name], fresh[name] = point, float(value)
-        self.on_metrics(fresh, step)
+        self.monitor.on_metrics(fresh, step)

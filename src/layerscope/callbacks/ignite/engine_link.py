@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 
 from layerscope.compat.frameworks import is_finding_rate
 from layerscope.errors import missing_extra
 from layerscope.monitor.monitor import Monitor
-from layerscope.monitor.running import RUNNING
 from layerscope.records import Position
 
 try:
@@ -19,28 +19,32 @@ except ModuleNotFoundError as error:
     raise missing_extra("pytorch-ignite", "ignite") from error
 
 
-class EngineMonitor(Monitor):
+_MONITORS: WeakSet[Monitor] = WeakSet()
+
+
+class EngineLink:
     """Never listens to `EXCEPTION_RAISED`: any handler for it swallows the user's exception.
 
     So it learns of a crash only when this engine, or another one with the same model, starts.
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        self.monitor = Monitor()
+        _MONITORS.add(self.monitor)
         self._handles: list[Any] = []
         self._is_starting = True
         self._is_finding_rate = False
 
     def listen(self, engine: Any) -> None:
-        if self._handles or self.is_disabled:
+        if self._handles or self.monitor.is_disabled:
             return
         handlers = {
             Events.STARTED: self._started,
-            Events.EPOCH_STARTED: self.on_epoch_start,
+            Events.EPOCH_STARTED: self.monitor.on_epoch_start,
             Events.ITERATION_STARTED: self._iteration_started,
             Events.ITERATION_COMPLETED: self._iteration_completed,
             Events.EPOCH_COMPLETED: self._epoch_completed,
-            Events.INTERRUPT: self.flush,
+            Events.INTERRUPT: self.monitor.flush,
             Events.TERMINATE: self._completed,
             Events.COMPLETED: self._completed,
         }
@@ -52,49 +56,46 @@ class EngineMonitor(Monitor):
             self._handles.pop().remove()
 
     def _started(self, engine: Any) -> None:
-        self.on_setup()
+        self.monitor.on_setup()
         self._is_starting, self._is_finding_rate = True, is_finding_rate(engine)
-        for other in list(RUNNING):
-            if isinstance(other, EngineMonitor):
-                other.give_way_to(self)
-
-    def give_way_to(self, starting: "EngineMonitor") -> None:
-        """End a run that has crashed in the middle of a step, if it watched the same model."""
-        theirs = {id(attached.model) for attached in starting.attachments.models}
-        is_open = any(runner.is_open for runner in self._runners.values())
-        if is_open and any(id(attached.model) in theirs for attached in self._runners):
-            self.on_finish(failed=True)
-            self._is_starting = True
+        # A run that has crashed in the middle of a step gives way, if it watched the same model.
+        mine = {id(attached.model) for attached in self.monitor.attachments.models}
+        for other in list(_MONITORS):
+            if any(run.is_open and id(each.model) in mine for each, run in other.runs.items()):
+                other.on_finish(failed=True)
 
     def _iteration_started(self, engine: Any) -> None:
         state = engine.state
         if self._is_finding_rate:
             return
-        if self._is_starting:  # not at STARTED, where a later handler may still load a checkpoint
+        # Not at STARTED, where a later handler may still load a checkpoint.
+        if self._is_starting or not self.monitor.is_running:
             self._is_starting = False
-            self.on_start(
+            self.monitor.on_start(
                 Position(state.iteration, state.epoch - 1, {"batches": state.iteration - 1}),
                 batches_per_epoch=state.epoch_length or math.inf,
                 scaler=getattr(state, "scaler", None),  # from create_supervised_trainer
             )
         index = (state.iteration - 1) % (state.epoch_length or state.iteration)
-        self.on_batch_start(state.iteration, state.batch, index=index)
+        self.monitor.on_batch_start(state.iteration, state.batch, index=index)
 
     def _iteration_completed(self, engine: Any) -> None:
-        if self.is_running:
+        if self.monitor.is_running:
             output = engine.state.output
             loss = output.get("loss") if isinstance(output, Mapping) else output
-            self.on_batch_end(loss if _is_number(loss) else None, output=output)
-            if self.should_stop:
+            self.monitor.on_batch_end(loss if _is_number(loss) else None, output=output)
+            if self.monitor.should_stop:
                 engine.terminate()
 
     def _epoch_completed(self, engine: Any) -> None:
-        if self.is_running:
-            self.on_epoch_end(engine.state.epoch)
+        if self.monitor.is_running:
+            self.monitor.on_epoch_end(engine.state.epoch)
 
     def _completed(self, engine: Any) -> None:
-        self.on_metrics({k: float(v) for k, v in engine.state.metrics.items() if _is_number(v)})
-        self.on_finish()
+        self.monitor.on_metrics(
+            {k: float(v) for k, v in engine.state.metrics.items() if _is_number(v)}
+        )
+        self.monitor.on_finish()
 
 
 def _is_number(value: Any) -> bool:

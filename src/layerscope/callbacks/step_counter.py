@@ -1,0 +1,148 @@
+"""`StepCounter`: where a step ends under `watch(model)` alone."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from layerscope.compat import torch_calls
+from layerscope.compat.modules import concealed_pre_hooks
+from layerscope.hooks.handles import Hooks, is_muted
+from layerscope.hooks.optimizers import after_any_step, before_any_step, held_by
+from layerscope.hooks.output_gradients import in_backward
+from layerscope.hooks.training_calls import before_training_calls
+from layerscope.monitor.model_run import ModelRun
+from layerscope.monitor.monitor import Monitor
+
+_MOST_PASSES = 128  # before the first update
+_NO_UPDATE = (
+    "No optimizer of torch's was seen to update the model, and its weights have not changed, so no "
+    "step was recorded. Call monitor.step() after each update."
+)
+
+
+class StepCounter:
+    """A step is one round of updates, such as a critic's and then an actor's.
+
+    It has ended for certain once all trained weights are updated, or an optimizer comes again.
+    Waiting for that misses the next step's forward pass. So where that pass is seen or is to be
+    sampled, the step ends as soon as it is no other optimizer's turn.
+
+    It must be made before the run starts, so that it hears of each call before the run does.
+    """
+
+    def __init__(self, monitor: Monitor, model: nn.Module) -> None:
+        self._monitor, self._model = monitor, model
+        self._trained = {id(each) for each in model.parameters() if each.requires_grad}
+        self._round: list[Optimizer] = []
+        self._leader: int | None = None  # the id of the optimizer that began the first round
+        self._sees_calls = self.is_ahead = False
+        self._steps = self._passes = 0
+        self._hooks = Hooks(live=True)
+        before_training_calls(self._hooks, model, self._called)
+        before_any_step(self._hooks, self._before_update)
+        after_any_step(self._hooks, self._after_update)
+        self._hooks.keep(torch_calls.listen(self))
+
+    def end_if_updated(self) -> None:
+        if self._round or self._is_over_without_update():
+            self._end()
+
+    def hand_over(self) -> bool:
+        """The loop counts from now on. Returns whether the step that it is in is still open."""
+        self._hooks.remove()
+        return not self._steps or all(run.window_is_over for run in self._runs)
+
+    def finish(self) -> None:
+        self._hooks.remove()
+        self.end_if_updated()
+        if self._passes and not self._steps:
+            self._complain()
+
+    def before_backward(self) -> None:
+        if is_muted():
+            return
+        if self._is_complete() if self._round else self._is_over_without_update():
+            self._end()
+        self._passes, self.is_ahead = self._passes + 1, False
+        if self._passes > _MOST_PASSES and not (self._steps or self._round) and self._is_in_vain():
+            self._complain()
+
+    def before_clipping(self, clipping: torch_calls.Clipping | None) -> None:
+        if self._round and clipping and clipping.gradients and not is_muted():
+            used = {id(each.grad) for optimizer in self._round for each in held_by(optimizer)}
+            if used.issuperset(map(id, clipping.gradients)):
+                self._end()
+
+    @property
+    def _runs(self) -> list[ModelRun]:
+        return list(self._monitor.runs.values())
+
+    def _called(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if any(run.target.sharded for run in self._runs):
+            return  # the call has begun to gather weights by the time that a hook runs
+        if not self._expects_more() if self._round else self._is_over_without_update():
+            earlier = concealed_pre_hooks(module)
+            self._end()
+            for hook in concealed_pre_hooks(module):  # torch has listed this call's hooks already
+                if hook not in earlier:
+                    hook(module, args, kwargs)
+        self._sees_calls, self.is_ahead = True, False
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if optimizer in self._round and not is_muted():
+            self._end()
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        runs = self._runs
+        if is_muted() or not any(run.has_updated(optimizer) for run in runs):
+            return
+        self._leader, self.is_ahead = self._leader or id(optimizer), False
+        # One that came before the leader was late for the last step, and is no part of this round.
+        self._round = [optimizer] if id(optimizer) == self._leader else [*self._round, optimizer]
+        if in_backward():
+            return
+        if not self._sees_calls and any(run.may_sample_next for run in runs):
+            is_over = not self._expects_more()
+        else:  # the first step stays open for a call of `monitor.step()`
+            is_over = self._steps > 0 and self._is_complete()
+        if is_over:
+            self._end()
+            self.is_ahead = True
+
+    def _is_complete(self) -> bool:
+        """Whether no weight is left that another optimizer could update."""
+        waiting = [each for run in self._runs for each in run.target.optimizers]
+        if not all(each in self._round for each in waiting):
+            return False
+        if self._trained and self._round:
+            self._trained.difference_update(*(map(id, held_by(each)) for each in self._round))
+        return not self._trained
+
+    def _expects_more(self) -> bool:
+        """Only the first round can show whether weights that no optimizer holds have one."""
+        if self._is_complete():
+            return False
+        return not self._steps or any(
+            run.target.sampler.expects(each) and each not in self._round
+            for run in self._runs
+            for each in run.target.optimizers
+        )
+
+    def _is_over_without_update(self) -> bool:
+        """A scaler may have skipped it, or the loop may have changed the weights by hand."""
+        begun = (run for run in self._runs if run.window.has_begun)
+        return any(run.window.scaler_has_stepped or run.is_updated_by_hand for run in begun)
+
+    def _is_in_vain(self) -> bool:
+        """Whether the passes so far are no long accumulation."""
+        return any(run.window.were_cleared for run in self._runs) or self._passes > _MOST_PASSES**2
+
+    def _complain(self) -> None:
+        for run in self._runs:
+            run.target.warn(_NO_UPDATE, key="no update")
+
+    def _end(self) -> None:
+        self._round, self._sees_calls = [], False
+        self._steps += 1
+        self._monitor.on_step_counted()

@@ -1,0 +1,136 @@
+"""`Losses`: the scalars that `backward` was called on, until an optimizer uses their gradients."""
+
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from layerscope.compat.autograd import version_of
+from layerscope.compat.torch_calls import Backward
+from layerscope.hooks.shards import local
+from layerscope.stats import Number, OnDevice
+
+_MOST_WAITING = 4096  # for an optimizer that never steps
+
+Marks = dict[str, tuple[weakref.ref[Tensor], int | None]]
+"""Each gradient that exists, by name, and how often it has been changed in place."""
+
+
+@dataclass(eq=False, slots=True)
+class Loss:
+    """One backward pass.
+
+    Attributes:
+        terms: The scalars that it began at. There are none if it began at other tensors.
+        scale: The loss scale in them, if that was known.
+        reached: The parameters whose gradients still hold its share.
+    """
+
+    terms: list[Any]
+    scale: Number | None
+    reached: set[str]
+    is_used: bool = False
+
+    def copy(self) -> None:
+        """Start the terms on their way off the device."""
+        self.terms = [mean_of(each) if isinstance(each, Tensor) else each for each in self.terms]
+
+
+def marks_of(parameters: Mapping[str, Tensor]) -> Marks:
+    return {
+        name: (weakref.ref(gradient), version_of(gradient))
+        for name, parameter in parameters.items()
+        if (gradient := parameter.grad) is not None
+    }
+
+
+def changed(before: Marks, after: Marks) -> set[str]:
+    """The gradients that a pass has made or added to."""
+    return {
+        name
+        for name, (gradient, version) in after.items()
+        if (old := before.get(name)) is None or old[0] is not gradient or old[1] != version
+    }
+
+
+def terms_of(call: Backward) -> list[Tensor]:
+    """A gradient that is given for a scalar, such as a WGAN's -1, is a factor of it."""
+    factors = [*call.gradients, *[None] * len(call.tensors)]
+    return [
+        tensor.detach() if factor is None else tensor.detach() * factor
+        for tensor, factor in zip(call.tensors, factors, strict=False)
+        if isinstance(tensor, Tensor) and tensor.numel() == 1
+    ]
+
+
+def mean_of(loss: Any) -> Number:
+    """A new value, since a CUDA graph's next replay overwrites the tensor that it returned."""
+    if not isinstance(loss, Tensor):
+        return float(loss)
+    return OnDevice(local(loss.detach().float().mean()))
+
+
+class Losses:
+    """A loss counts for the optimizers that get its gradients.
+
+    So one whose gradients the loop has cleared does not: that of a batch which was dropped, of an
+    adversarial attack, or of a generator as far as the critic goes.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[Loss] = deque(maxlen=_MOST_WAITING)
+        self._cleared: deque[Loss] = deque(maxlen=_MOST_WAITING)
+        self._unseen: deque[Loss] = deque(maxlen=_MOST_WAITING)
+        self._reached: set[str] = set()
+        self._latest: Marks = {}
+
+    def before_backward(self, marks: Marks) -> bool:
+        """Returns whether the loop has cleared the gradients of all passes since the update."""
+        if self._waiting and self._waiting[0].is_used:
+            self._keep([each for each in self._waiting if not each.is_used])
+        if gone := self._reached - marks.keys():
+            for each in self._waiting:
+                each.reached -= gone
+            self._cleared += [each for each in self._waiting if not each.reached]
+            self._keep([each for each in self._waiting if each.reached])
+        return bool(gone) and not self._waiting
+
+    def add(self, loss: Loss, marks: Marks) -> None:
+        if loss.reached:
+            self._waiting.append(loss)
+            self._reached |= loss.reached
+            self._latest = marks
+        else:  # another model's, unless hooks use the gradients up at once
+            self._unseen.append(loss)
+
+    def use(self, parameters: Mapping[str, Tensor]) -> list[Loss]:
+        """The losses behind these parameters' gradients. Another optimizer may use them too."""
+        found = [each for each in self._waiting if not each.reached.isdisjoint(parameters)]
+        if self._cleared and found and self._were_set_by_hand(found[-1].reached, parameters):
+            found += self._cleared  # the loop has kept their gradients itself
+        if not found and all(each.grad is None for each in parameters.values()):
+            found += self._unseen
+        self._cleared.clear()
+        for each in found:
+            each.is_used = True
+        return found
+
+    def end_step(self, *, has_updated: bool, has_optimizer: bool) -> list[Loss]:
+        """The losses of a step with no update. After one, those left belong to the next step."""
+        unused = [each for each in self._waiting if not each.is_used]
+        self._keep(unused if has_updated else [])
+        losses = [] if has_updated else unused or [*self._unseen] * (not has_optimizer)
+        self._cleared.clear()
+        self._unseen.clear()
+        return losses
+
+    def _keep(self, losses: list[Loss]) -> None:
+        self._waiting = deque(losses, maxlen=_MOST_WAITING)
+        self._reached = set().union(*(each.reached for each in losses))
+
+    def _were_set_by_hand(self, names: set[str], parameters: Mapping[str, Tensor]) -> bool:
+        name = next(name for name in parameters if name in names)
+        return name in self._latest and self._latest[name][0]() is not parameters[name].grad

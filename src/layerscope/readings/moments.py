@@ -1,0 +1,214 @@
+"""`Moments`: what is read at a step's backward passes, its clipping and its updates."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from layerscope.compat.torch_calls import AfterBackward, Backward, Clipping
+from layerscope.hooks.optimizers import with_inner
+from layerscope.hooks.shards import Sharding
+from layerscope.readings.losses import Loss, Losses, Marks, changed, marks_of, terms_of
+from layerscope.readings.norms import StepNorms, Trained
+from layerscope.readings.parameters import Parameters
+from layerscope.readings.step import Step
+from layerscope.readings.tap import GradientTap, Reading
+from layerscope.readings.target import Target
+from layerscope.readings.window import Window
+
+_COMPILED = (
+    "torch.compile hides the clipping, so gradients are recorded as backward left them, without "
+    "any change that the compiled code makes before it clips."
+)
+
+
+class Moments:
+    """Lives for one run. It hands the tap's readings to their two consumers.
+
+    Args:
+        guard: Is given a description, and catches the errors of that work.
+
+    Attributes:
+        step: The open step's readings, if it is sampled.
+        norms: Its norms, if every step is read.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        sharding: Sharding,
+        guard: Callable[[str], AbstractContextManager[Any]],
+    ) -> None:
+        self.window = Window(target.state)
+        self.step: Step | None = None
+        self.norms: StepNorms | None = None
+        self._target, self._sharding, self._guard = target, sharding, guard
+        self._tap, self._losses, self._trained = GradientTap(target), Losses(), Trained()
+        self._parameters: Parameters | None = None
+        self._held: object = None
+        self._in_backward: list[Optimizer] = []
+        self._has_updated = self._was_skipped = self._has_failed = False
+        self._clipping_is_hidden = self._loss_is_given = False
+
+    @property
+    def is_on(self) -> bool:
+        return self.step is not None or self.norms is not None
+
+    @property
+    def parameters(self) -> Parameters:
+        """Listed only now, since a lazy module has no parameters before its first call."""
+        optimizers = self._target.optimizers
+        held = optimizers, [len(group["params"]) for o in optimizers for group in o.param_groups]
+        known = self._parameters
+        # FSDP swaps the parameters in the course of a step.
+        if known is None or held != self._held or self._target.sharded or not known.is_whole:
+            known = self._parameters = Parameters(self._target.model, optimizers)
+            self._held = held
+        return known
+
+    def open(self, *, with_norms: bool, after_clipping: bool, lists_anew: bool) -> None:
+        self.window = Window(self._target.state)
+        if lists_anew:
+            self._parameters = None
+        if with_norms and not self._has_failed:
+            parts = self._target, self._sharding, self._trained
+            self.norms = StepNorms(*parts, after_clipping=after_clipping)
+
+    def see_inputs(self, batch: Any) -> bool:
+        """Returns whether any of the batch's tensors is on the model's device."""
+        return bool(self._with_norms(lambda norms: norms.see_inputs(batch, self._devices())))
+
+    def before_backward(self, *, is_last: bool) -> AfterBackward:
+        """`is_last` is False if more passes, or a sign that they are over, are known to come."""
+        marks = {} if self._target.sharded else marks_of(self.parameters.named)
+        were_cleared = not self._target.sharded and self._losses.before_backward(marks)
+        self.window.were_cleared |= were_cleared
+        self._in_backward.clear()
+        if self.step is not None:
+            self.step.before_backward(were_cleared, is_first=not self.window.has_gradients)
+        return partial(self._after_backward, marks, is_last)
+
+    def before_clipping(self, clipping: Clipping | None) -> None:
+        if clipping is None:
+            self._clipping_is_hidden = True
+            self._target.note(_COMPILED)
+            self._read_unclipped(lambda parameter: True)
+        else:
+            clipped = set(map(id, clipping.gradients))
+            if self._read_unclipped(lambda parameter: id(parameter.grad) in clipped):
+                self._tap.clippings.append(Window.clipping(clipping))
+
+    def before_own_clipping(self, optimizer: Optimizer) -> None:
+        held = set(map(id, self.parameters.held_by(optimizer).values()))
+        self._read_unclipped(lambda parameter: id(parameter) in held)
+
+    def before_update(self, optimizer: Optimizer, *, in_backward: bool) -> None:
+        parameters, window, step = self.parameters, self.window, self.step
+        window.read_optimizer(optimizer, self._tap.clippings)
+        window.add_losses(self._losses.use(parameters.held_by(optimizer)), [optimizer])
+        self._in_backward += [optimizer] * in_backward
+        with_unused = step is not None and window.updates == 1
+        readings = self._tap.before_update(parameters, optimizer, with_unused=with_unused)
+        self._with_norms(lambda norms: norms.read(parameters, readings))
+        if step is not None:
+            step.before_update(optimizer, readings)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self.window.end_update(optimizer)
+        if self.step is not None and optimizer not in self._in_backward:
+            self.step.after_update([optimizer])
+
+    def end(self) -> list[Reading]:
+        """Close the window. Returns the last readings, which a sampled step has yet to take."""
+        window, parameters = self.window, self.parameters
+        has_updated, has_optimizer = bool(window.updated), bool(self._target.optimizers)
+        window.add_losses(
+            self._losses.end_step(has_updated=has_updated, has_optimizer=has_optimizer)
+        )
+        may_read = self.norms is not None and not has_optimizer
+        may_read |= self.step is not None and self.step.takes_readings
+        readings, window.gradients = self._tap.end_step(parameters, window, may_read=may_read)
+        self._with_norms(lambda norms: norms.read(parameters, readings))
+        self._has_updated |= has_updated
+        self._was_skipped = not has_updated
+        self._loss_is_given = not window.close()
+        return readings
+
+    def _after_backward(self, before: Marks, is_last: bool, call: Backward | None) -> None:
+        target, window, step = self._target, self.window, self.step
+        if step is not None:
+            step.backward_ended(has_raised=call is None)
+        if call is None:
+            return
+        parameters = self.parameters
+        marks = {} if target.sharded else marks_of(parameters.named)
+        # FSDP keeps the gradients elsewhere while they accumulate.
+        reached = set(parameters.named) if target.sharded else changed(before, marks)
+        with self._guard("Reading the loss"):
+            self._add_loss(call, reached, marks)
+        if not (reached or self._in_backward):
+            return
+        is_first, window.has_gradients = not window.has_gradients, True
+        self._tap.gradients_changed(reached)
+        readings = self._tap.in_case(parameters, window) if is_last and self._may_skip() else []
+        # SAM, which wraps an optimizer, moves the weights before its next pass.
+        if readings or (is_first and any(len(with_inner(o)) > 1 for o in target.optimizers)):
+            self._with_norms(lambda norms: norms.read(parameters, readings))
+        if step is not None:
+            step.after_backward(readings)
+            if self._in_backward:
+                step.after_update(self._in_backward)
+        if self._clipping_is_hidden and is_last:
+            self._read_unclipped(lambda parameter: True)
+
+    def _add_loss(self, call: Backward, reached: set[str], marks: Marks) -> None:
+        loss = Loss(terms_of(call), self.window.scale(), reached)
+        if not self._loss_is_given:  # else the copy can wait, and will hardly be needed
+            loss.copy()
+        if self._in_backward:
+            self.window.add_losses([loss], self._in_backward)
+        else:
+            self._losses.add(loss, marks)
+        # A scaler that nobody has named shows only once it lets an update through.
+        if self._target.scaler is None and not self._has_updated:
+            self.window.may_be_scaled |= any(map(_is_product, call.tensors))
+
+    def _may_skip(self) -> bool:
+        """Whether no update may come, in a step in which that is worth another reading."""
+        scaler = self._target.scaler
+        is_scaled = self.window.may_be_scaled if scaler is None else scaler.is_enabled()
+        is_wanted = self.step is not None or self._was_skipped
+        return not self._target.optimizers or (is_scaled and is_wanted)
+
+    def _read_unclipped(self, is_clipped: Callable[[Tensor], bool]) -> Sequence[Reading]:
+        parameters = self.parameters
+        readings = self._tap.before_clipping(parameters, self.window, is_clipped, self._may_skip())
+        if readings:
+            self._with_norms(lambda norms: norms.read(parameters, readings))
+            if self.step is not None:
+                self.step.read_gradients(readings)
+        return readings
+
+    def _devices(self) -> Collection[torch.device]:
+        if self._parameters is None:
+            return {each.device for each in self._target.model.parameters()}
+        return self._parameters.devices
+
+    def _with_norms(self, call: Callable[[StepNorms], Any]) -> Any:
+        """After an error, no more steps are read."""
+        if (norms := self.norms) is None:
+            return None
+        with self._guard("Reading every step"):
+            self.norms, self._has_failed = None, True
+            result = call(norms)
+            self.norms, self._has_failed = norms, False
+            return result
+        return None
+
+
+def _is_product(loss: Any) -> bool:
+    return type(getattr(loss, "grad_fn", None)).__name__ == "MulBackward0"

@@ -1,0 +1,61 @@
+"""`Parameters`: a model's parameters, and which optimizers hold them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from layerscope.hooks.names import named_parameters
+from layerscope.hooks.optimizers import held_by
+from layerscope.hooks.shards import obstacle
+from layerscope.stats.norms import has_norm
+
+Holders = tuple[Optimizer, ...]
+
+
+class Parameters:
+    """A listing that serves many steps, since making one in each step would cost too much.
+
+    Attributes:
+        named: In model order, without lazy ones that have no values yet.
+        parts: The same, grouped by the optimizers that hold them.
+        is_whole: Whether no lazy one is missing.
+    """
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        found = named_parameters(model)
+        self.named = {name: tensor for name, tensor in found.items() if not is_lazy(tensor)}
+        self.is_whole = len(self.named) == len(found)
+        self.holders: dict[int, Holders] = {}
+        for optimizer in optimizers:
+            for key in set(map(id, held_by(optimizer))):
+                self.holders[key] = (*self.holders.get(key, ()), optimizer)
+        self.parts: dict[Holders, dict[str, Tensor]] = defaultdict(dict)
+        self._held: dict[Optimizer, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in self.named.items():
+            holders = self.holders.get(id(tensor), ())
+            self.parts[holders][name] = tensor
+            for optimizer in holders:
+                self._held[optimizer][name] = tensor
+
+    def held_by(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        return self._held[optimizer]
+
+    @cached_property
+    def devices(self) -> set[torch.device]:
+        return {each.device for each in self.named.values()}
+
+    @cached_property
+    def with_norms(self) -> dict[str, Tensor]:
+        """Those of which a norm can be taken."""
+        pairs = self.named.items()
+        return {name: p for name, p in pairs if has_norm(p) and not obstacle(p, gradient=False)}
+
+    @cached_property
+    def has_gradients(self) -> bool:
+        """False where a library keeps them elsewhere."""
+        return not any(obstacle(each, gradient=True) for each in self.with_norms.values())

@@ -1,0 +1,236 @@
+"""`GradientTap`: when the gradients are read, with which scale, and which reading counts."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from layerscope.compat.amp import unscaled_for
+from layerscope.hooks.optimizers import remaining_scale
+from layerscope.hooks.shards import local
+from layerscope.readings.parameters import Holders, Parameters
+from layerscope.readings.target import Target
+from layerscope.readings.window import Account, Clipped, Outcome, Window
+from layerscope.stats import Number
+from layerscope.stats.norms import PendingNorms
+
+_BEFORE, _AFTER, _BOTH = (False,), (True,), (False, True)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Reading:
+    """Some parameters' gradients at one moment. A consumer reduces them at once.
+
+    Attributes:
+        scale: The factor in them. None stands for the step's loss scale, if it has one.
+        serves: The values of `after_clipping` for which this reading may come to count.
+        results: What each consumer has made of it.
+    """
+
+    parameters: Mapping[str, Tensor]
+    scale: Number | None
+    serves: tuple[bool, ...]
+    results: dict[Hashable, Any] = field(default_factory=dict)
+
+    def divisor(self, account: Account) -> float:
+        return float(self.scale or 0.0) or account.loss_scale or 1.0
+
+
+Given = dict[str, Reading]
+"""For each parameter, the reading that has its gradient."""
+
+
+class Sides(NamedTuple):
+    """`sides[after_clipping]` are the gradients before or after torch's clipping."""
+
+    before: Given
+    after: Given
+
+
+@dataclass(eq=False)
+class StepGradients:
+    """The readings of one step.
+
+    Attributes:
+        used: For each optimizer, those of each of its updates.
+        unused: Those of trainable parameters that no optimizer holds.
+        left: Those of parameters whose update has not come.
+        are_kept: Whether the loop still had gradients at the step's end.
+    """
+
+    used: dict[int, list[Sides]] = field(default_factory=dict)
+    unused: Sides = field(default_factory=lambda: Sides({}, {}))
+    left: Sides = field(default_factory=lambda: Sides({}, {}))
+    are_kept: bool = False
+
+    def readings(self) -> set[Reading]:
+        sides = (self.left, *(each for updates in self.used.values() for each in updates))
+        return {reading for each in sides for given in each for reading in given.values()}
+
+    def counted(
+        self, after_clipping: bool, account: Account, norm: Callable[[Given], float]
+    ) -> Given:
+        """The step's gradients. Of one optimizer's updates, the one with the largest `norm` counts.
+
+        With no update and no overflow, gradients that the loop has kept are still accumulating.
+        """
+        given: Given = {}
+        left = self.left[after_clipping]
+        if account.outcome is not Outcome.UPDATED:
+            is_partial = account.outcome is Outcome.NOT_UPDATED and self.are_kept
+            given = {} if is_partial and math.isfinite(norm(left)) else dict(left)
+        for updates in reversed(self.used.values()):  # the first to use a shared weight counts
+            choices = [each[after_clipping] for each in updates]
+            if len(choices) > 1:
+                choices.sort(key=lambda each: -_nan_as_largest(norm(each)))
+            given.update(choices[0])
+        return given
+
+
+class GradientTap:
+    """Reads the gradients as torch is about to clip them, or else as the optimizer gets them.
+
+    Each method returns the readings that the consumers are to take now.
+
+    Attributes:
+        clippings: Those since the last update.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._step = StepGradients()
+        self._spare: Given = {}
+        self._unclipped: Given = {}
+        self._as_left: PendingNorms | None = None
+        self.clippings: list[Clipped] = []
+
+    def gradients_changed(self, names: Iterable[str]) -> None:
+        """A backward pass has added to them, so that their readings are out of date."""
+        for name in names if self._spare or self._unclipped else ():
+            self._spare.pop(name, None)
+            self._unclipped.pop(name, None)
+
+    def in_case(self, parameters: Parameters, window: Window) -> list[Reading]:
+        """After a backward pass from which no update may come."""
+        readings = [
+            Reading(part, window.scale(), _BOTH) for _, part in self._waiting(parameters, window)
+        ]
+        self._spare.update(_by_name(readings))
+        self._as_left = _norms(parameters) if window.may_be_scaled else None
+        return readings
+
+    def before_clipping(
+        self,
+        parameters: Parameters,
+        window: Window,
+        is_clipped: Callable[[Tensor], bool],
+        may_skip: bool,
+    ) -> list[Reading]:
+        readings = []
+        for holders, whole in parameters.parts.items():
+            if part := {
+                n: p for n, p in whole.items() if n not in self._unclipped and is_clipped(p)
+            }:
+                scale = window.scale() if self._are_scaled(parameters, holders) else 1.0
+                readings.append(Reading(part, scale, _BOTH if may_skip else _BEFORE))
+        self._unclipped.update(_by_name(readings))
+        return readings
+
+    def before_update(
+        self, parameters: Parameters, optimizer: Optimizer, *, with_unused: bool
+    ) -> list[Reading]:
+        held, unused = parameters.held_by(optimizer), parameters.parts.get((), {})
+        readings, sides = self._final(held, remaining_scale(optimizer))
+        updates = self._step.used.setdefault(id(optimizer), [])
+        updates.append(sides)
+        self.clippings = []
+        for name in held if self._spare or self._unclipped else ():
+            self._spare.pop(name, None)
+            if len(parameters.holders[id(held[name])]) == 1:
+                self._unclipped.pop(name, None)
+        if with_unused and (trainable := {n: p for n, p in unused.items() if p.requires_grad}):
+            # A scaler unscales only what its optimizers hold.
+            more, self._step.unused = self._final(trainable, None)
+            readings += more
+        return readings
+
+    def end_step(
+        self, parameters: Parameters, window: Window, *, may_read: bool
+    ) -> tuple[list[Reading], StepGradients]:
+        step, readings = self._step, []
+        known = {**self._spare, **self._unclipped}
+        parts = self._waiting(parameters, window) if known or may_read else ()
+        waiting = [part for holders, part in parts if holders or not self._target.optimizers]
+        for part in waiting:
+            step.left.before.update({name: known[name] for name in part if name in known})
+            step.are_kept |= any(p.grad is not None for p in part.values())
+        step.left.after.update(step.left.before)
+        # With no optimizer, only the step's end shows the gradients as the loop has used them.
+        rereads = step.are_kept and not (self._target.optimizers or self._target.scaler)
+        for part in waiting if may_read and not window.updated else ():
+            is_read = not known.keys().isdisjoint(part)
+            if rereads or not is_read:
+                readings.append(Reading(part, 1.0, _AFTER if is_read else _BOTH))
+                for side in readings[-1].serves:
+                    step.left[side].update(_by_name(readings[-1:]))
+        self._step, self._spare, self._as_left = StepGradients(), {}, None
+        # A clipping after the last update is the next step's, whose update has ended this one.
+        if not (window.updated and self.clippings):
+            self._unclipped, self.clippings = {}, []
+        return readings, step
+
+    def _are_scaled(self, parameters: Parameters, holders: Holders) -> bool:
+        """A scaler that is not known yet has not unscaled what is as backward left it."""
+        if self._target.scaler is None:
+            before = self._as_left
+            return before is not None and np.array_equal(before.read(), _norms(parameters).read())
+        unscaled = unscaled_for(self._target.scaler)
+        if not holders:  # their optimizer may be one that has not been found yet
+            return unscaled.issubset(map(id, self._target.optimizers))
+        return unscaled.isdisjoint(map(id, holders))
+
+    def _final(
+        self, parameters: Mapping[str, Tensor], scale: Number | None
+    ) -> tuple[list[Reading], Sides]:
+        """Of gradients that torch has clipped, a new reading only serves `after_clipping`."""
+        known = self._unclipped
+        if not self._target.sharded:  # a gradient that the loop has dropped since does not count
+            for name in [name for name in known if name in parameters]:
+                if parameters[name].grad is None:
+                    del known[name]
+        clipped = {name: p for name, p in parameters.items() if name in known} if known else {}
+        others = {n: p for n, p in parameters.items() if n not in known} if clipped else parameters
+        parts = ((clipped, _AFTER), (others, _BOTH))
+        readings = [Reading(part, scale, serves) for part, serves in parts if part]
+        after = _by_name(readings)
+        return readings, Sides({**after, **{name: known[name] for name in clipped}}, after)
+
+    def _waiting(
+        self, parameters: Parameters, window: Window
+    ) -> Iterable[tuple[Holders, Mapping[str, Tensor]]]:
+        """The parameters whose update has not come, without frozen ones that nothing holds."""
+        for holders, part in parameters.parts.items():
+            if window.updated.keys().isdisjoint(holders):
+                wanted = part if holders else {n: p for n, p in part.items() if p.requires_grad}
+                if wanted:
+                    yield holders, wanted
+
+
+def _by_name(readings: Iterable[Reading]) -> Given:
+    given: Given = {}
+    for reading in readings:
+        given.update(dict.fromkeys(reading.parameters, reading))
+    return given
+
+
+def _norms(parameters: Parameters) -> PendingNorms:
+    gradients = (each.grad for each in parameters.with_norms.values())
+    return PendingNorms([local(each) for each in gradients if each is not None])
+
+
+def _nan_as_largest(norm: float) -> float:
+    return math.inf if math.isnan(norm) else norm

@@ -1,0 +1,29 @@
+"""`Witness`: whether a loop with no optimizer of torch's has moved the weights."""
+
+import numpy as np
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from layerscope.stats.norms import has_norm
+from layerscope.stats.samples import sample
+
+_VALUES = 16  # of each weight
+
+
+class Witness:
+    """A few values of each trained weight. Only they show a change that goes through `.data`."""
+
+    def __init__(self, model: nn.Module, sharded: bool) -> None:
+        """Of a sharded model it takes none, since the ranks would not agree."""
+        trained = [p for p in model.parameters() if p.requires_grad and not (sharded or is_lazy(p))]
+        trained = [p for p in trained if has_norm(p) and p.numel() and not p.is_sparse]
+        kind = [(p.device, p.dtype) for p in trained[-1:]]
+        self._weights = [p for p in trained if (p.device, p.dtype) in kind]
+        self._before = sample(self._weights, _VALUES) if self._weights else None
+
+    def has_moved(self) -> bool:
+        """This waits for the device."""
+        if self._before is None:
+            return False
+        now = sample(self._weights, _VALUES).numpy()
+        return not np.array_equal(self._before.numpy(), now, equal_nan=True)

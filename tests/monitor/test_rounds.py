@@ -1,0 +1,107 @@
+"""Under `watch(model)`, the updates of one iteration share a step."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import layerscope
+from layerscope import probes
+from tests.support.loops import batches_of, mlp
+from tests.support.memory_sink import MemorySink
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = mlp(), nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 1))
+        self.target = copy.deepcopy(self.critic)
+
+    def forward(self, x, for_actor):
+        return self.loss(x, for_actor)
+
+    def loss(self, x, for_actor):
+        if for_actor:
+            return -self.critic(self.actor(x)).mean()
+        return (self.critic(x[:, :3]) - x[:, :1]).square().mean()
+
+
+@pytest.mark.parametrize("every", [1, 5])
+@pytest.mark.parametrize("is_called", [False, True])
+@pytest.mark.parametrize("turn", [1, 2], ids=["each time", "delayed"])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_critic_and_an_actor(every, is_called, turn, set_to_none):
+    agent, sink = Agent(), MemorySink()
+    parts = agent.critic, agent.actor
+    optimizers = [torch.optim.Adam(part.parameters()) for part in parts]
+    losses, norms = ({}, {}), ({}, {})
+    with layerscope.watch(agent, probes=probes.defaults(every, "diagnostics"), sinks=sink):
+        for step, (x, _) in enumerate(batches_of((6,), 12)):
+            for index in range(1 + (step % turn == 0)):
+                loss = (agent if is_called else agent.loss)(x, index)
+                optimizers[index].zero_grad(set_to_none)
+                loss.backward()
+                losses[index][step] = loss.item()
+                norms[index][step] = nn.utils.clip_grad_norm_(parts[index].parameters(), 0.1).item()
+                optimizers[index].step()
+
+    # An actor that is found in the first step is expected in the second, and then knows its turn.
+    for index in (0, 1):
+        assert sink.scalars(f"steps/loss/{index}") == pytest.approx(losses[index])
+    totals = {x: (norm**2 + norms[1].get(x, 0) ** 2) ** 0.5 for x, norm in norms[0].items()}
+    assert sink.scalars("steps/gradient_norm") == pytest.approx(totals, rel=1e-5)
+    sampled = sink.scalars("gradient_norm/total")
+    assert {0, 4, 9} <= set(sampled)
+    assert sampled == pytest.approx({x: totals[x] for x in sampled}, rel=1e-5)
+    assert {0, 4, 9} <= set(sink.steps("activations/critic.0"))
+
+
+def test_a_gan_whose_halves_step_after_both_passes():
+    gan, sink, losses = Agent(), MemorySink(), []
+    optimizers = [torch.optim.Adam(part.parameters()) for part in (gan.actor, gan.critic)]
+    with layerscope.watch(gan, sinks=sink):
+        for x, _ in batches_of((6,), 4):
+            losses.append([gan.loss(x, for_actor) for for_actor in (True, False)])
+            for optimizer, loss in zip(optimizers, losses[-1], strict=True):
+                optimizer.zero_grad()
+                loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    for index in (0, 1):
+        expected = {step: pair[index].item() for step, pair in enumerate(losses)}
+        assert sink.scalars(f"steps/loss/{index}") == expected
+
+
+def test_optimizers_that_share_a_loss_have_one_curve():
+    model, sink, losses = mlp(), MemorySink(), []
+    optimizers = [torch.optim.SGD(model[at].parameters(), 0.1) for at in (0, 2)]
+    with layerscope.watch(model, sinks=sink):
+        for x, _ in batches_of((6,), 3):
+            model.zero_grad()
+            losses.append(model(x).square().mean())
+            losses[-1].backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert sink.scalars("steps/loss") == {step: loss.item() for step, loss in enumerate(losses)}
+    assert "steps/loss/0" not in sink.tags()
+
+
+def test_lbfgs_makes_one_step_of_its_first_evaluation():
+    model, sink, losses, (x, _) = mlp(), MemorySink(), [], batches_of((6,))[0]
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=4)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        return loss
+
+    with layerscope.watch(model, probes=probes.defaults(2, "diagnostics"), sinks=sink):
+        losses = [optimizer.step(closure).item() for _ in range(4)]
+    assert sink.scalars("steps/loss") == dict(enumerate(losses))
+    assert {x: s.numel for x, s in sink.histograms("activations/0").items()} == {
+        0: 32,
+        1: 32,
+        3: 32,
+    }
