@@ -100,7 +100,7 @@ def test_a_backward_pass_through_many_calls_of_the_parts_is_followed_from_its_st
     probe = probes.Diagnostics()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with layerscope.watch(model, optimizer, [probe], MemorySink()) as monitor:
-        hidden = torch.ones(2, 4)
+        hidden = torch.ones(2, 4, requires_grad=True)
         for time in range(4):
             model.slot.function = norm_of_zero if time == 2 else torch.tanh
             hidden = model.slot(model.cell(hidden))

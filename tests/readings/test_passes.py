@@ -183,6 +183,19 @@ def test_nothing_is_heard_and_no_hook_is_left_after_the_stop(style):
     loop.assert_counted(1)
 
 
+def test_the_calls_of_a_recurrent_cell_stay_one_pass():
+    model = Net("parts")
+    hooks = ModelHooks(model)
+    reader = hooks.subscribe(Heard)
+    hooks.watch(reader, {"body": model.body})
+    for batch in (1, 2):  # the first is given up
+        state = torch.full((2, 1), float(batch))
+        for _ in range(5):
+            state = model.body(state)
+    state.sum().backward()
+    assert [heard.calls for heard in reader.take()] == [[("body", 2)] * 5]
+
+
 def test_a_reader_that_fails_leaves_the_others_their_gradients():
     class Failing(Listener):
         def output(self, name, inputs, output):

@@ -95,7 +95,8 @@ class FunctionHooks:
             return
         if self._running and threading.get_ident() != self._thread:
             return
-        if (current := subscription.passes.of_call((self, name))) is None:
+        call = self, name
+        if (current := subscription.passes.of_call(call, opener=call)) is None:
             return
         # FlexAttention, which takes such a mask, compiles itself.
         is_flex = any(type(each).__name__ == "BlockMask" for each in (*args, *kwargs.values()))

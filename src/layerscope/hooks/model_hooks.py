@@ -128,7 +128,7 @@ class ModelHooks:
 
     def see(self, subscription: Subscription[Any], name: str, value: Any, gradients: bool) -> None:
         """Treat `value` as what a module called `name` has just returned, also after the stop."""
-        if (current := self._passes.of_call(name, of_module=False)) is not None:
+        if (current := self._passes.of_call(name)) is not None:
             if not self._passes.is_rerun():
                 subscription.output(current, name, (), value)
             wanted = [(subscription, name)] if gradients else []
@@ -227,15 +227,22 @@ class ModelHooks:
         self._passes.leave(raised=_has_raised(output))
 
     def _show(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if (current := self._passes.of_call(id(module))) is None:
+        watchers = self._watchers.get(id(module))
+        asker = next(iter(watchers))[0] if watchers else self._told_of_calls[0]
+        asker.guarded(self._hand_out, module, inputs, output, watchers or {})
+
+    def _hand_out(
+        self, module: nn.Module, inputs: Any, output: Any, watchers: dict[_Watcher, bool]
+    ) -> None:
+        # A recurrent cell is called many times in a pass, but only at first on data alone.
+        given = () if self._passes.inside else tensors_in(inputs)
+        opener = id(module), any(tensor.requires_grad for _, tensor in given)
+        if (current := self._passes.of_call(id(module), opener)) is None:
             return
-        watchers = self._watchers.get(id(module), {})
         if not self._passes.is_rerun():
             for subscription, name in watchers:
                 subscription.output(current, name, inputs, output)
-        wanted = [watcher for watcher, gradients in watchers.items() if gradients]
-        asker = next(iter(watchers))[0] if watchers else self._told_of_calls[0]
-        asker.guarded(self._hook_gradients, current, output, wanted)
+        self._hook_gradients(current, output, [each for each in watchers if watchers[each]])
 
 
 def _has_raised(output: Any) -> bool:

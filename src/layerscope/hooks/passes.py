@@ -24,7 +24,7 @@ class Pass:
     Attributes:
         training: Whether the model was in training mode.
         reachable: Whether a backward pass that came here would be noticed.
-        opener: Its first call of a module.
+        opener: What marks its first call of a module.
         companions: Passes of the same batch that no backward pass can reach. They count with it.
         listeners: By subscription, what has heard its calls.
     """
@@ -78,12 +78,24 @@ class Passes:
         self._reached_calls: set[Hashable] = set()
         self._with: set[Hashable] = set()
         self._without: set[Hashable] = set()
+        self._has_inferred = False
+
+    @property
+    def candidate_count(self) -> int:
+        """How many earlier passes may count."""
+        return len(self._candidates)
+
+    @property
+    def infers(self) -> bool:
+        """Whether the model, or a part that is trained, has also run without gradients."""
+        return self._has_inferred or not self._with.isdisjoint(self._without)
 
     def enter(self) -> None:
         """The model's own call begins."""
         self._depth += 1
         if self._depth > 1:
             return
+        self._has_inferred |= not torch.is_grad_enabled()
         if torch.is_grad_enabled():
             self.inside = self._new("whole")
         elif self._is_part and self._outer.training:
@@ -116,13 +128,13 @@ class Passes:
             self._outer.training and (self._is_part or not whole_model)
         )
 
-    def of_call(self, call: Hashable, *, of_module: bool = True) -> Pass | None:
+    def of_call(self, call: Hashable, opener: Hashable = None) -> Pass | None:
         """The pass that a call now belongs to; None if it cannot count.
 
         Args:
             call: Is the same for each call of one module, or of `track` with one name.
+            opener: If it equals that of the first call in a pass of parts, a new pass begins.
         """
-        opener = call if of_module else None
         trains = self._outer.training and self._model.training
         if self._depth:
             found = self.inside
@@ -161,8 +173,6 @@ class Passes:
             one.stage = "kept"
 
     def drop(self) -> None:
-        if self._in_backward is not None:  # it has raised, and has not been declared over yet
-            self.backward_ended()
         self._candidates = {n: one for n, one in self._candidates.items() if one.stage != "spent"}
 
     def drop_all_but_kept(self) -> None:

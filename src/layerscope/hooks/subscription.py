@@ -45,6 +45,7 @@ class Subscription(Generic[L]):
         self.on_inputs: Callable[[Any, Any], None] | None = None
         self._new_listener = new_listener
         self._absorb = absorb
+        self._passes_seen = 0
         self._error: Exception | None = None
 
     def take(self) -> list[L]:
@@ -56,7 +57,7 @@ class Subscription(Generic[L]):
 
     def listener_of(self, current: Pass) -> L:
         if self not in current.listeners:
-            if self._absorb is not None:
+            if self._absorb is not None and self.passes.candidate_count != self._passes_seen:
                 self._put_together(self._absorb)
             current.listeners[self] = self._new_listener()
         listener: L = current.listeners[self]
@@ -79,6 +80,7 @@ class Subscription(Generic[L]):
             self._error = self._error or error
 
     def _put_together(self, absorb: Callable[[L, L], None]) -> None:
+        self._passes_seen = self.passes.candidate_count
         for group in self.passes.alike():
             heard = [one for one in group if self in one.listeners]
             for later in heard[1:]:

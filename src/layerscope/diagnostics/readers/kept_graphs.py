@@ -3,8 +3,6 @@
 import weakref
 from typing import Any
 
-import torch
-
 from layerscope.diagnostics.readers.class_scores import outer_modules
 from layerscope.hooks.structure import tensors_in
 from layerscope.hooks.subscription import Listener
@@ -36,23 +34,19 @@ class KeptGraphs(Reader, Listener):
         self.kept = 0
         self.infers = False
         self._mark = GraphMark()
-        self._with: set[str] = set()
-        self._without: set[str] = set()
         self._subscription = step.hooks.subscribe(lambda: self)  # it hears all passes alike
-        self._subscription.on_inputs = self._entered
         step.hooks.watch(self._subscription, outer_modules(step.target.model))
 
     def output(self, name: str, inputs: tuple[Any, ...], output: Any) -> None:
         nodes: list[Any] = [t.grad_fn for _, t in tensors_in(output) if t.grad_fn is not None]
         for node in nodes:
             node.metadata[self._mark] = None
-        (self._with if nodes else self._without).add(name)
 
     def conclude(self) -> Tree:
         self._subscription.take()  # for its error, if it had one
         alive = [mark for mark in self.marks if mark() is not None]
         self.marks = {*alive[:_MOST_MARKS], weakref.ref(self._mark)}
-        infers = self.infers or not self._with.isdisjoint(self._without)
+        infers = self._subscription.passes.infers
         return {"kept": Largest(len(alive)), "infers": Largest(infers)}
 
     def merge(self, whole: Tree) -> None:
@@ -60,6 +54,3 @@ class KeptGraphs(Reader, Listener):
 
     def release(self) -> None:
         self._mark = GraphMark()  # only the graphs may keep the old one alive
-
-    def _entered(self, args: Any, kwargs: Any) -> None:
-        self.infers |= not torch.is_grad_enabled()
