@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import layerscope
 from layerscope import probes
 from layerscope.readings.ranks import group, meetings, peers
-from tests.distributed.cases import fsdp2 as sharded
+from tests.distributed.cases import fsdp2
 from tests.support.memory_sink import MemorySink
 from tests.support.two_ranks import loss_of, network, sgd, twelve_rows
 
@@ -38,7 +38,7 @@ def train(wrap, *, counts=(4,), around=nullcontext, before_step=None, watchers=N
     """One epoch for each of `counts`, which is this rank's number of batches in it."""
     model = wrap(network())
     optimizer, sink, error = sgd(model), MemorySink(), None
-    chosen = [*probes.defaults(1, erf=True), *more]
+    chosen = [*probes.defaults(1), *more]
     is_watching = watchers is None or RANK in watchers
     with (
         layerscope.watch(model, optimizer, chosen, [sink]) if is_watching else nullcontext() as run
@@ -133,7 +133,8 @@ def contrastive():
         torch.manual_seed(RANK)
         model = DDP(Contrastive())
         optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-        with layerscope.watch(model, optimizer, None, sink) if is_watched else nullcontext() as run:
+        watch = partial(layerscope.watch, model, optimizer, probes.defaults(erf=True), sink)
+        with watch() if is_watched else nullcontext() as run:
             for batch in torch.randn(3, 2, 1, 6, 6):
                 model(batch).mean().backward()
                 optimizer.step()
@@ -154,12 +155,12 @@ def without_gloo(ranks, *arguments, **options):
 UNEVEN = {"counts": [8 if RANK else 2, 4], "around": lambda model: model.join()}
 CASES = {
     "ddp": partial(train, DDP),
-    "sharded": partial(train, sharded),
-    "sharded without gloo": partial(without_gloo, range(SIZE), sharded),
+    "sharded": partial(train, fsdp2),
+    "sharded without gloo": partial(without_gloo, range(SIZE), fsdp2),
     "ddp without gloo on rank 1": partial(without_gloo, [1], DDP),
     "slow first step": partial(train, DDP, more=[Slow()]),
     "ddp late": partial(late_once, DDP, "ddp late"),
-    "sharded late": partial(late_once, sharded, "sharded late"),
+    "sharded late": partial(late_once, fsdp2, "sharded late"),
     "join": partial(train, DDP, **UNEVEN),
     "contrastive": contrastive,
     "stalled": stalled,
@@ -167,7 +168,7 @@ CASES = {
     "two watchers without gloo": partial(without_gloo, range(SIZE), DDP, watchers=[0, 2]),
     "ddp after some have watched alone": partial(train, DDP),
     "ddp counted": partial(counted, DDP),
-    "sharded counted": partial(counted, sharded),
+    "sharded counted": partial(counted, fsdp2),
 }
 
 if __name__ == "__main__":
