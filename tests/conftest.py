@@ -1,5 +1,7 @@
 import os
 import shutil
+import sys
+import warnings
 from collections import Counter
 
 os.environ["WANDB_MODE"] = "offline"
@@ -57,6 +59,13 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     torch.set_flush_denormal(False)  # a library that was built with fast math turns it on
+    yield
+    # The garbage collector would close them in the folder of some later test.
+    running = getattr(sys.modules.get("layerscope.monitor.running"), "RUNNING", ())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for monitor in list(running):
+            monitor.close(KeyboardInterrupt())
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """`watch`: the front end for any training loop."""
 
+import gc
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,12 +16,13 @@ from layerscope import options
 from layerscope.callbacks.step_counter import StepCounter
 from layerscope.compat.wandb import call_before_finish
 from layerscope.errors import warn
+from layerscope.hooks.handles import takes_hooks
 from layerscope.hooks.names import unwrap
 from layerscope.hooks.optimizers import before_any_step, held_by, steps_taken
 from layerscope.monitor.destinations import unnamed_sinks
 from layerscope.monitor.monitor import Monitor
-from layerscope.monitor.neighbours import has_company, make_room
-from layerscope.monitor.running import RUNNING
+from layerscope.monitor.neighbours import has_company, make_room, may_be_left_over
+from layerscope.monitor.running import RUNNING, close_dropped
 from layerscope.probes import defaults
 from layerscope.probes.base import Probe
 from layerscope.readings.ranks import rank_and_world_size
@@ -62,6 +64,9 @@ def watch(
             else the number of steps in the optimizer's state.
     """
     options.optional_integer("start_step", start_step, 0)
+    if any(map(may_be_left_over, RUNNING)):
+        gc.collect()  # an earlier model of a sweep would be gone by now, but for our hooks
+    close_dropped()
     monitor = Monitor(plain_loop=True)
     given = unnamed_sinks() if sinks is None else sinks
     attach = partial(monitor.attach, model, optimizer, scaler=scaler, sinks=given)
@@ -83,6 +88,9 @@ def watch(
         monitor.on_finish(failed=True)
         monitor.close()
         raise
+    if not takes_hooks(model):  # then no hook keeps the monitor alive
+        vars(model)["layerscope_monitor"] = monitor
+        monitor.hooks.keep(partial(vars(model).pop, "layerscope_monitor", None))
     for sink in monitor.sinks if monitor.counter else ():
         if isinstance(sink, WandB) and sink.run is not None:
             _close_with(sink.run, monitor)

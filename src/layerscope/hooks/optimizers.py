@@ -10,11 +10,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.hooks import RemovableHandle
 
 from layerscope.compat.amp import scale_of
 from layerscope.compat.compiler import outside_graphs
 from layerscope.hooks.handles import Hooks, muted
 from layerscope.stats import Number, number
+
+_GLOBAL_HOOKS: dict[RemovableHandle, WeakMethod[Any]] = {}
 
 
 def as_optimizers(value: object) -> tuple[Optimizer, ...]:
@@ -78,7 +81,18 @@ def _on_any_step(
     def hook(optimizer: Optimizer, *_: Any) -> None:
         notify(optimizer)
 
-    hooks.keep(register(hook).remove)
+    def remove_if(is_over: bool, handle: RemovableHandle) -> None:
+        if is_over:
+            handle.remove()
+            del _GLOBAL_HOOKS[handle]
+
+    for earlier, its_method in list(_GLOBAL_HOOKS.items()):
+        remove_if(its_method() is None, earlier)
+    handle = register(hook)
+    _GLOBAL_HOOKS[handle] = reference
+    # The garbage collector may have interrupted torch's walk over these hooks. So the hook of a
+    # monitor that it closes stays, and does nothing, until the next one is added.
+    hooks.keep(lambda: remove_if(reference() is not None, handle))
 
 
 def around_update(

@@ -252,7 +252,7 @@ class ModelRun:
             self._queue_values()
             if step is not None:
                 return self._measure(step, readings, is_late)
-            self._show_steps(wait=False)
+            self.show_steps(wait=False)
             if not self._ranks.may_have_peers:
                 self.stop_agreed = target.wishes.stop
             return None
@@ -378,14 +378,14 @@ class ModelRun:
             if any(parameter.device == device for parameter in step.parameters().values()):
                 self.target.note(note)
         try:
-            self._show_steps(wait=True, is_merged=is_merged)
+            self.show_steps(wait=True, is_merged=is_merged)
             for each in self._due:
                 each.run(self.target, lambda probe: probe.measure(step))
         finally:  # also where a probe raises, since the other ranks are waiting
             self._agree_on_stop(step)
         return step.loss
 
-    def _show_steps(self, *, wait: bool, is_merged: bool = False) -> None:
+    def show_steps(self, *, wait: bool, is_merged: bool = False) -> None:
         steps: list[StepValues] = []
         if self._askers:
             with self._guard_of_askers("Reading every step"):

@@ -1,6 +1,7 @@
 """`Monitor`: the one object that front ends report to, and that users ask and log through."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -33,7 +34,7 @@ from layerscope.monitor.attachments import (
 from layerscope.monitor.destinations import as_list, as_sink, limits_tags, run_folders
 from layerscope.monitor.model_run import ModelRun, Phase
 from layerscope.monitor.routing import GuardedSink, Router
-from layerscope.monitor.running import RUNNING, ending
+from layerscope.monitor.running import DROPPED, RUNNING, close_dropped, ending
 from layerscope.probes import defaults
 from layerscope.probes.base import Probe
 from layerscope.readings.notes import Notes
@@ -41,12 +42,15 @@ from layerscope.readings.ranks import rank_and_world_size
 from layerscope.readings.target import RunState, Target
 from layerscope.readings.tracked import Kept, Tracking
 from layerscope.records import Finding, Frame, Position, Record, Scalar
-from layerscope.sinks import RunFolder
+from layerscope.sinks import RunFolder, TensorBoard
 from layerscope.sinks.base import Sink
 from layerscope.stats import is_capturing, placement
 
 T = TypeVar("T")
 _UNSEEN: Any = ...
+_LEFT_OPEN = (
+    "Python exited with the monitor open, so it is not known whether training had come to its end."
+)
 
 OWNED_AS = "_layerscope"
 """The attribute under which a Trainer or an engine holds the link to its monitor."""
@@ -375,6 +379,7 @@ class Monitor(LoggingMethods):
         done = done if batches_per_epoch is None else position.counters["batches"]
         counts.start(position, self._router.stored_positions(), done)
         RUNNING.add(self)
+        self._home = os.getpid(), threading.get_ident()
         self._config, self._batches_per_epoch = config or {}, batches_per_epoch
         self._announces_gradients = announces_gradients
         for model in self.attachments.models:
@@ -451,6 +456,7 @@ class Monitor(LoggingMethods):
                 if run.window_is_over if ends_step is None else ends_step:
                     self._end_step(run)
         self._router.keep_up()
+        close_dropped()
 
     def on_epoch_end(self, epochs: int) -> None:
         """This many epochs are now finished."""
@@ -465,6 +471,18 @@ class Monitor(LoggingMethods):
             self._between_steps(run, "end_epoch", ended)
             run.restart_clock()
         self._router.tell("advance")
+
+    def on_checkpoint(self) -> None:
+        """A checkpoint is being saved, so all steps so far go to the disk. No service is called."""
+        self._queue.drain()
+        for run in self.runs.values():
+            try:
+                run.show_steps(wait=True)
+            finally:
+                self._write(run, self._counts.last_step, self._counts.epoch)
+        if self.is_running:
+            self._router.tell("advance")
+        self._router.call("flush", only=(RunFolder, TensorBoard))
 
     def on_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """The user has logged these through the framework. With a step, a run folder plots them."""
@@ -526,10 +544,22 @@ class Monitor(LoggingMethods):
     def on_exit(self, error: BaseException | None) -> None:
         """Python exits, and the run's end has not been reported. A plain loop may end that way."""
         try:
-            if self._loop is None:
+            if not self.is_plain_loop:
                 self.on_finish(error, failed=True)
+            for run in self.runs.values() if error is None else ():
+                run.target.note(_LEFT_OPEN, status="stopped")
         finally:
             self.close(error)
+
+    def __del__(self) -> None:
+        """The model's hooks hold the monitor, so the user has dropped both. That ends the run.
+
+        The collector may have interrupted another monitor or thread. A forked worker has a copy.
+        """
+        if vars(self).get("runs") and self._home[0] == os.getpid():
+            DROPPED.append(self)
+            if not RUNNING and self._home[1] == threading.get_ident():
+                close_dropped()
 
     def __enter__(self) -> "Monitor":
         self.is_entered = True

@@ -69,10 +69,10 @@ class Router:
             if sink in in_use and (own or shared.records or shared.loss is not None):
                 sink.call("write", replace(shared, records=(*own, *shared.records)))
 
-    def call(self, method: str, *args: Any) -> None:
-        """Call a method of each sink that has it."""
+    def call(self, method: str, *args: Any, only: Any = object) -> None:
+        """Call a method of each sink that has it, and is of `only` these types."""
         for each in self.sinks():
-            if hasattr(each.sink, method):
+            if hasattr(each.sink, method) and isinstance(each.sink, only):
                 each.call(method, *args)
 
     def tell(self, event: str, sinks: Iterable[GuardedSink] | None = None) -> None:

@@ -10,6 +10,8 @@ from layerscope.records import Status
 from layerscope.sinks.outbox import FIRST_AT_EXIT
 
 RUNNING: "WeakSet[Any]" = WeakSet()
+DROPPED: list[Any] = []
+"""Those that the garbage collector has found at a moment when they could not be closed."""
 _LONGEST_CAUSE = 300
 
 
@@ -23,9 +25,15 @@ def ending(step: int, error: BaseException | None) -> tuple[str, Status]:
     return f"Training ended early at step {step}, with {cause}", "crashed"
 
 
+def close_dropped() -> None:
+    while DROPPED:
+        DROPPED.pop().close()
+
+
 @atexit.register
 def _close_what_still_runs() -> None:
     """Not every framework has an event for a crash, and `watch` may be used without `with`."""
+    close_dropped()
     for monitor in list(RUNNING):
         monitor.on_exit(getattr(sys, "last_value", None))
 

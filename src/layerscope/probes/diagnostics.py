@@ -18,7 +18,7 @@ from layerscope.diagnostics.gathering import NEED_LOSS, NO_LOSS, Gatherer
 from layerscope.diagnostics.history import norms_table
 from layerscope.diagnostics.readers.non_finite import NonFiniteValues
 from layerscope.diagnostics.thresholds import Thresholds
-from layerscope.errors import FindingError
+from layerscope.errors import FindingError, describe
 from layerscope.hooks.names import named_modules, named_parameters
 from layerscope.hooks.selection import Selection
 from layerscope.probes.base import StepProbe, opaque
@@ -231,7 +231,8 @@ class Diagnostics(Thresholds, StepProbe):
                 torch.save({key: tensor.cpu() for key, tensor in inputs.items()}, file)
         except OSError as error:
             target.warn(
-                f"The batch of step {target.step} was not saved to {path}: {error}.", status="info"
+                f"The batch of step {target.step} was not saved to {path}: {describe(error)}.",
+                status="info",
             )
         else:
             yield Artifact(self.tag("non_finite_batch"), path)

@@ -65,6 +65,7 @@ class StepRecorder(StepProbe):
         self._weight: float | None = None
         self._weight_change = 0.0
         self._stored: set[int] = set()
+        self._tabled: list[tuple[int, int]] = []
         self._faults: list[int] = []
         self._sizes: list[float] = []
         self._highest = -math.inf
@@ -146,15 +147,15 @@ class StepRecorder(StepProbe):
         return [max(weight / before, before / weight)] if is_leap else []
 
     def _histories(self, target: Target, up_to: float) -> Iterator[Record | Frame]:
-        """Store the steps around each fault whose steps after have all been seen."""
+        """Store the steps around each fault at once, and its table when all have been seen."""
         while target.wishes.faulty_steps:
             self._faults.append(target.wishes.faulty_steps.pop())
-        due = sorted(fault for fault in self._faults if fault <= up_to)
-        self._faults = [fault for fault in self._faults if fault > up_to]
-        for fault in due:
+        faults, self._faults = sorted(set(self._faults)), [f for f in self._faults if f > up_to]
+        for fault in faults:
             first, last = fault - self.steps_before, fault + self.steps_after
             around = [values for values in self._ring if first <= values.steps_done <= last]
-            if around and fault not in self._stored:
+            if around and fault <= up_to and not any(a <= fault <= b for a, b in self._tabled):
+                self._tabled.append((first, last))
                 yield steps_table(self.tag("steps_around"), around, fault)
             for values in around:
                 if values.steps_done not in self._stored:

@@ -3,7 +3,7 @@
 import weakref
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class _WatchedGradient:
     """`before` has the gradient's norm as each backward pass found it, until one found none."""
 
     name: str
-    parameter: Tensor
+    parameter: Any  # a weak proxy, since the garbage collector cannot see into a tensor's hooks
     before: list[PendingNorms] | None
     gradient: "weakref.ref[Tensor] | None" = None
     was_used: bool = False
@@ -51,7 +51,7 @@ class StaleGradients(Reader):
         for optimizer in () if target.sharded else target.state.just_stepped:
             held = set(map(id, held_by(optimizer)))
             candidates = [
-                _WatchedGradient(name, parameter, [])
+                _WatchedGradient(name, weakref.proxy(parameter), [])
                 for name, parameter in step.parameters().items()
                 if id(parameter) in held and parameter.requires_grad and parameter.grad is not None
             ]

@@ -45,6 +45,8 @@ class OnDevice:
 
     def numpy(self) -> NDArray[Any]:
         if self.shipment is None or not self.shipment.has_arrived:
+            if self.shipment is None and not weakref.getweakrefcount(self):
+                self._queue.add(self, 0)  # the garbage collector has cleared the queue's reference
             self._queue.wait()
         assert self.shipment is not None
         start, stop, shape = self.place
@@ -123,7 +125,7 @@ class _Queue:
 
     def has_delivered(self, shipment: _Shipment) -> bool:
         with self._lock:
-            while not shipment.has_arrived and _is_over(self._under_way[0][0]):
+            while not shipment.has_arrived and self._under_way and _is_over(self._under_way[0][0]):
                 self._deliver()
         return shipment.has_arrived
 

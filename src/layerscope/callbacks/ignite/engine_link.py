@@ -15,6 +15,7 @@ from layerscope.records import Position
 
 try:
     from ignite.engine import Events
+    from ignite.handlers import Checkpoint
 except ModuleNotFoundError as error:
     raise missing_extra("pytorch-ignite", "ignite") from error
 
@@ -48,6 +49,9 @@ class EngineLink:
             Events.TERMINATE: self._completed,
             Events.COMPLETED: self._completed,
         }
+        if saved := getattr(Checkpoint, "SAVED_CHECKPOINT", None):  # from Ignite 0.5.3 on
+            engine.register_events(*[saved] * (not engine.has_registered_events(saved)))
+            handlers[saved] = self.monitor.on_checkpoint
         self._handles = [engine.add_event_handler(*item) for item in handlers.items()]
         self._is_starting = True
 

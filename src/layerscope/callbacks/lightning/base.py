@@ -108,6 +108,10 @@ class ProbeCallback(Probe, _Callback):
         if link := self._leads(trainer):
             link.monitor.on_epoch_end(trainer.current_epoch + 1)
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        if link := self._leads(trainer):
+            link.monitor.on_checkpoint()
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if link := self._leads(trainer):
             link.take_metrics(trainer)

@@ -124,6 +124,9 @@ class LayerscopeCallback(TrainerCallback):
         if epochs > self.monitor.current_epoch:
             self.monitor.on_epoch_end(epochs)
 
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self.monitor.on_checkpoint()
+
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._close(None)
 
