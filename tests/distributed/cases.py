@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -18,6 +18,7 @@ import layerscope
 from layerscope import probes
 from layerscope.readings.ranks import group
 from tests.distributed.activation_cases import on_each_rank
+from tests.support.fsdp2 import fully_shard
 from tests.support.memory_sink import MemorySink
 from tests.support.two_ranks import WINDOW, batches, loss_of, network, sgd
 

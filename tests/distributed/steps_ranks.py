@@ -6,12 +6,13 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 import layerscope
 from layerscope import probes
 from layerscope.readings.ranks import tables
+from tests.support.fsdp2 import fully_shard
 from tests.support.memory_sink import MemorySink
 from tests.support.two_ranks import batches, loss_of, network, sgd
 

@@ -20,7 +20,14 @@ WRAPPED = [
     "fsdp1",
     "fsdp1 without sharding",
 ]
-MEASURED = [*WRAPPED, "tensor parallel", "partial gradients"]
+needs_partial_momentum = pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="torch 2.8's own SGD gets the momentum of a Partial wrong"
+)
+MEASURED = [
+    *WRAPPED,
+    "tensor parallel",
+    pytest.param("partial gradients", marks=needs_partial_momentum),
+]
 
 
 @pytest.fixture(scope="module")
