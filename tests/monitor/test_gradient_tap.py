@@ -70,6 +70,38 @@ def test_edits_count_and_torchs_clipping_does_not(clipping, options):
     assert_totals(sink, expected)
 
 
+def test_examples_that_are_clipped_one_by_one_and_summed_by_hand():
+    model, sink, expected = mlp(), MemorySink(), {}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with layerscope.watch(model, probes=probes.defaults(1), sinks=sink):
+        for step, (x, _) in enumerate(batches_of((6,), 3)):
+            kept = []
+            for example in x:
+                model.zero_grad()
+                model(example).square().sum().backward()
+                clip_grad_norm_(model.parameters(), 0.1)
+                kept.append([p.grad for p in model.parameters()])
+            for parameter, *parts in zip(model.parameters(), *kept, strict=True):
+                parameter.grad = sum(parts)
+            expected[step] = norm_of(model)
+            optimizer.step()
+    assert_totals(sink, expected)
+
+
+def test_a_group_that_is_added_between_steps_counts_at_once():
+    model, sink, expected = mlp(), MemorySink(), {}
+    optimizer = torch.optim.SGD(model[2].parameters(), 0.1)
+    with layerscope.watch(model, probes=probes.StepRecorder(), sinks=sink):
+        for step, (x, _) in enumerate(batches_of((6,), 5)):
+            if step == 3:
+                optimizer.add_param_group({"params": model[0].parameters()})
+            model.zero_grad()
+            model(x).square().sum().backward()
+            expected[step] = norm_of(model if step >= 3 else model[2])
+            optimizer.step()
+    assert sink.scalars("steps/gradient_norm") == pytest.approx(expected)
+
+
 def test_the_gradients_are_read_once_an_update(monkeypatch):
     model, reads, original = mlp(), [], norms.PendingNorms
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

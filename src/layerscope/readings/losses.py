@@ -47,12 +47,15 @@ def marks_of(parameters: Mapping[str, Tensor]) -> Marks:
     }
 
 
-def changed(before: Marks, after: Marks) -> set[str]:
+def changed(before: Marks, parameters: Mapping[str, Tensor]) -> set[str]:
     """The gradients that a pass has made or added to."""
     return {
         name
-        for name, (gradient, version) in after.items()
-        if (old := before.get(name)) is None or old[0] is not gradient or old[1] != version
+        for name, parameter in parameters.items()
+        if (gradient := parameter.grad) is not None
+        and not (
+            (old := before.get(name)) and old[0]() is gradient and old[1] == version_of(gradient)
+        )
     }
 
 
@@ -89,7 +92,7 @@ class Losses:
 
     def before_backward(self, marks: Marks) -> bool:
         """Returns whether the loop has cleared the gradients of all passes since the update."""
-        if self._waiting and self._waiting[0].is_used:
+        if any(each.is_used for each in self._waiting):
             self._keep([each for each in self._waiting if not each.is_used])
         if gone := self._reached - marks.keys():
             for each in self._waiting:
@@ -98,11 +101,11 @@ class Losses:
             self._keep([each for each in self._waiting if each.reached])
         return bool(gone) and not self._waiting
 
-    def add(self, loss: Loss, marks: Marks) -> None:
+    def add(self, loss: Loss, parameters: Mapping[str, Tensor]) -> None:
         if loss.reached:
             self._waiting.append(loss)
             self._reached |= loss.reached
-            self._latest = marks
+            self._latest = marks_of(parameters) if self._cleared else {}
         else:  # another model's, unless hooks use the gradients up at once
             self._unseen.append(loss)
 

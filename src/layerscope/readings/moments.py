@@ -49,7 +49,6 @@ class Moments:
         self._target, self._sharding, self._guard = target, sharding, guard
         self._tap, self._losses, self._trained = GradientTap(target), Losses(), Trained()
         self._parameters: Parameters | None = None
-        self._held: object = None
         self._in_backward: list[Optimizer] = []
         self._has_updated = self._was_skipped = self._has_failed = False
         self._clipping_is_hidden = self._loss_is_given = False
@@ -61,13 +60,10 @@ class Moments:
     @property
     def parameters(self) -> Parameters:
         """Listed only now, since a lazy module has no parameters before its first call."""
-        optimizers = self._target.optimizers
-        held = optimizers, [len(group["params"]) for o in optimizers for group in o.param_groups]
-        known = self._parameters
+        target, known = self._target, self._parameters
         # FSDP swaps the parameters in the course of a step.
-        if known is None or held != self._held or self._target.sharded or not known.is_whole:
-            known = self._parameters = Parameters(self._target.model, optimizers)
-            self._held = held
+        if known is None or target.sharded or not known.is_current(target.optimizers):
+            known = self._parameters = Parameters(target.model, target.optimizers)
         return known
 
     def open(self, *, with_norms: bool, after_clipping: bool, lists_anew: bool) -> None:
@@ -145,11 +141,10 @@ class Moments:
         if call is None:
             return
         parameters = self.parameters
-        marks = {} if target.sharded else marks_of(parameters.named)
         # FSDP keeps the gradients elsewhere while they accumulate.
-        reached = set(parameters.named) if target.sharded else changed(before, marks)
+        reached = set(parameters.named) if target.sharded else changed(before, parameters.named)
         with self._guard("Reading the loss"):
-            self._add_loss(call, reached, marks)
+            self._add_loss(call, reached)
         if not (reached or self._in_backward):
             return
         is_first, window.has_gradients = not window.has_gradients, True
@@ -165,14 +160,14 @@ class Moments:
         if self._clipping_is_hidden and is_last:
             self._read_unclipped(lambda parameter: True)
 
-    def _add_loss(self, call: Backward, reached: set[str], marks: Marks) -> None:
+    def _add_loss(self, call: Backward, reached: set[str]) -> None:
         loss = Loss(terms_of(call), self.window.scale(), reached)
         if not self._loss_is_given:  # else the copy can wait, and will hardly be needed
             loss.copy()
         if self._in_backward:
             self.window.add_losses([loss], self._in_backward)
         else:
-            self._losses.add(loss, marks)
+            self._losses.add(loss, self.parameters.named)
         # A scaler that nobody has named shows only once it lets an update through.
         if self._target.scaler is None and not self._has_updated:
             self.window.may_be_scaled |= any(map(_is_product, call.tensors))

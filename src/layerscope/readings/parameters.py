@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from layerscope.hooks.names import named_parameters
 from layerscope.hooks.optimizers import held_by
+from layerscope.hooks.output_gradients import in_backward
 from layerscope.hooks.shards import obstacle
 from layerscope.stats.norms import has_norm
 
@@ -23,13 +24,13 @@ class Parameters:
     Attributes:
         named: In model order, without lazy ones that have no values yet.
         parts: The same, grouped by the optimizers that hold them.
-        is_whole: Whether no lazy one is missing.
     """
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         found = named_parameters(model)
         self.named = {name: tensor for name, tensor in found.items() if not is_lazy(tensor)}
-        self.is_whole = len(self.named) == len(found)
+        self._is_whole = len(self.named) == len(found)
+        self._optimizers, self._sizes = optimizers, _sizes(optimizers)
         self.holders: dict[int, Holders] = {}
         for optimizer in optimizers:
             for key in set(map(id, held_by(optimizer))):
@@ -41,6 +42,11 @@ class Parameters:
             self.parts[holders][name] = tensor
             for optimizer in holders:
                 self._held[optimizer][name] = tensor
+
+    def is_current(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Inside a backward pass, each parameter may have an optimizer that asks this."""
+        is_same = self._is_whole and optimizers is self._optimizers
+        return is_same and (in_backward() or _sizes(optimizers) == self._sizes)
 
     def held_by(self, optimizer: Optimizer) -> dict[str, Tensor]:
         return self._held[optimizer]
@@ -59,3 +65,7 @@ class Parameters:
     def has_gradients(self) -> bool:
         """False where a library keeps them elsewhere."""
         return not any(obstacle(each, gradient=True) for each in self.with_norms.values())
+
+
+def _sizes(optimizers: Sequence[Optimizer]) -> list[int]:
+    return [len(group["params"]) for each in optimizers for group in each.param_groups]

@@ -1,6 +1,7 @@
 """`GradientTap`: when the gradients are read, with which scale, and which reading counts."""
 
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -105,6 +106,8 @@ class GradientTap:
         self._step = StepGradients()
         self._spare: Given = {}
         self._unclipped: Given = {}
+        # Each reading before a clipping, with one of its parameters and that one's gradient.
+        self._clipped: list[tuple[Reading, Tensor, weakref.ref[Tensor]]] = []
         self._as_left: PendingNorms | None = None
         self.clippings: list[Clipped] = []
 
@@ -113,6 +116,7 @@ class GradientTap:
         for name in names if self._spare or self._unclipped else ():
             self._spare.pop(name, None)
             self._unclipped.pop(name, None)
+        self._clipped = [each for each in self._clipped if each[0] in self._unclipped.values()]
 
     def in_case(self, parameters: Parameters, window: Window) -> list[Reading]:
         """After a backward pass from which no update may come."""
@@ -132,17 +136,22 @@ class GradientTap:
     ) -> list[Reading]:
         readings = []
         for holders, whole in parameters.parts.items():
-            if part := {
-                n: p for n, p in whole.items() if n not in self._unclipped and is_clipped(p)
-            }:
+            part = {n: p for n, p in whole.items() if n not in self._unclipped and is_clipped(p)}
+            if part:
                 scale = window.scale() if self._are_scaled(parameters, holders) else 1.0
                 readings.append(Reading(part, scale, _BOTH if may_skip else _BEFORE))
+                if (first := next(iter(part.values()))).grad is not None:
+                    self._clipped.append((readings[-1], first, weakref.ref(first.grad)))
         self._unclipped.update(_by_name(readings))
         return readings
 
     def before_update(
         self, parameters: Parameters, optimizer: Optimizer, *, with_unused: bool
     ) -> list[Reading]:
+        while self._clipped:  # as where each example is clipped, and their sum is put in place
+            reading, parameter, gradient = self._clipped.pop()
+            if parameter.grad is not None and parameter.grad is not gradient():
+                self.gradients_changed(reading.parameters)
         held, unused = parameters.held_by(optimizer), parameters.parts.get((), {})
         readings, sides = self._final(held, remaining_scale(optimizer))
         updates = self._step.used.setdefault(id(optimizer), [])
@@ -180,7 +189,7 @@ class GradientTap:
         self._step, self._spare, self._as_left = StepGradients(), {}, None
         # A clipping after the last update is the next step's, whose update has ended this one.
         if not (window.updated and self.clippings):
-            self._unclipped, self.clippings = {}, []
+            self._unclipped, self.clippings, self._clipped = {}, [], []
         return readings, step
 
     def _are_scaled(self, parameters: Parameters, holders: Holders) -> bool:

@@ -121,11 +121,11 @@ class Updates(Reader):
             for block in self._blocks
             for name, tensor, numel in zip(block.names, block.tensors, block.numels, strict=True)
             if numel > self._limit and tensor.numel() == numel
+            if id(step.parameters().get(name)) in held and name not in self._rows
         }
         for name in tables_among(sampled, step.target.model):
-            parameter = step.parameters()[name]
-            if id(parameter) in held and parameter.grad is not None and name not in self._rows:
-                self._rows[name] = MovedRows(sampled[name], local(parameter.grad))
+            if (gradient := step.parameters()[name].grad) is not None:
+                self._rows[name] = MovedRows(sampled[name], local(gradient))
 
     def after_update(self, optimizers: Sequence[Optimizer]) -> None:
         """Weights that are loaded or averaged later in the step are no part of the update."""
