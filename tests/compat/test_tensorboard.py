@@ -14,7 +14,6 @@ from layerscope.sinks import TensorBoard
 from tests.support.events import read_events
 from tests.support.frames import sampled
 
-each_target = pytest.mark.parametrize("given", ["writer", "folder"])
 TORCH = (record_writer, event_file_writer)
 X = (tensorboardX.record_writer, tensorboardX.event_file_writer)
 
@@ -43,21 +42,6 @@ def rewrite(monkeypatch):
     return apply
 
 
-def log_side_by_side(writer, given):
-    sink = TensorBoard(writer if given == "writer" else "logs")
-    for step in range(3):
-        sink.write(sampled(step))
-        writer.add_scalar("loss", 10 + step, step)
-    sink.close()
-    writer.add_scalar("loss", 13, 3)
-
-
-def assert_both_are_stored():
-    events = read_events("logs")
-    assert events.scalars("loss") == {0: 10, 1: 11, 2: 12, 3: 13}
-    assert events.scalars("norm") == {0: 0.5, 1: 1.5, 2: 2.5}
-
-
 @pytest.mark.parametrize(
     ("open_writer", "kind"),
     [(SummaryWriter, compat.TorchParts), (tensorboardX.SummaryWriter, compat.TensorboardXParts)],
@@ -67,40 +51,6 @@ def test_the_installed_writers_have_all_parts(open_writer, kind):
         parts = compat.parts_behind(compat.thread_of(writer))
         assert isinstance(parts, kind)
         assert read_events("logs").files[0].samefile(parts.path)
-
-
-@each_target
-@pytest.mark.parametrize(
-    ("head", "arguments"),
-    [
-        ("write(self, data, mark=None):\n        assert mark == 7", "data, mark=7"),
-        ("write(self, data, mark):\n        assert mark == 7", "data, 7"),
-        ("write(self, mark, data):\n        assert mark == 7", "7, data"),
-        ("write(self, *, record):\n        data = record", "record=data"),
-    ],
-    ids=["added", "required", "reordered", "renamed"],
-)
-def test_a_changed_write_costs_no_event_of_either_side(head, arguments, given, rewrite):
-    edits = {
-        r"write\(self, data\):": head,
-        r"_record_writer\.write\(data\)": f"_record_writer.write({arguments})",
-    }
-    rewrite(TORCH, edits)
-    with SummaryWriter("logs") as writer:
-        log_side_by_side(writer, given)
-    assert_both_are_stored()
-    assert len(read_events("logs").files) == 1
-
-
-def test_a_new_argument_reaches_the_original_write(rewrite):
-    edits = {r"write\(self, data\):": "write(self, data, mark=None):\n        self.mark = mark"}
-    rewrite(TORCH, edits | {r"_record_writer\.write\(data\)": "_record_writer.write(data, 7)"})
-    with SummaryWriter("logs") as writer:
-        TensorBoard(writer).write(sampled(0))
-        records = compat.thread_of(writer)._record_writer
-        del records.mark
-        writer.add_scalar("loss", 1, 0)
-    assert records.mark == 7
 
 
 def other_name(name):
@@ -114,15 +64,23 @@ REMOVALS = {
     **{f"tensorboardX {name}": (X, other_name(name)) for name in X_NAMES.split()},
     "torch write": (TORCH, {r"(def |_record_writer\.)write(?=\((self, )?data\))": r"\1put"}),
     "torch slots": (TORCH, {r"(class RecordWriter.*:)": r"\1\n    __slots__ = ['_writer']"}),
+    "torch argument": (
+        TORCH,
+        {
+            r"write\(self, data\):": "write(self, data, mark):",
+            r"_record_writer\.write\(data\)": "_record_writer.write(data, 7)",
+        },
+    ),
 }
 
 
-@each_target
 @pytest.mark.parametrize("removal", REMOVALS)
-def test_a_removed_name_costs_no_event_of_either_side(removal, given, rewrite):
+def test_a_changed_writer_is_named_and_keeps_its_own_events(removal, rewrite):
     modules, edits = REMOVALS[removal]
     rewrite(modules, edits)
     with (SummaryWriter if modules is TORCH else tensorboardX.SummaryWriter)("logs") as writer:
-        assert compat.parts_behind(compat.thread_of(writer)) is None
-        log_side_by_side(writer, given)
-    assert_both_are_stored()
+        writer.add_scalar("loss", 10, 0)
+        with pytest.raises(RuntimeError, match="newer than this layerscope"):
+            TensorBoard(writer).write(sampled(0))
+        writer.add_scalar("loss", 11, 1)
+    assert read_events("logs").scalars("loss") == {0: 10, 1: 11}

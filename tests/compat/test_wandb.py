@@ -10,7 +10,7 @@ from layerscope.compat import wandb as compat
 from layerscope.records import Position
 from layerscope.sinks import WandB
 from tests.support.frames import sampled
-from tests.support.wandb_runs import offline_run, read_run, syncing_run
+from tests.support.wandb_runs import offline_run, read_run
 
 STEPS = 6
 
@@ -83,12 +83,6 @@ def test_a_finished_run_is_known_only_through_its_attribute():
         assert not compat.is_finished(run)
     assert compat.is_finished(run)
     assert not compat.is_finished(Without(run, "_is_finished"))
-
-
-@pytest.mark.parametrize("syncs", [True, False])
-def test_without_the_list_of_patches_the_setting_tells_of_syncing(syncs):
-    with (syncing_run if syncs else offline_run)("run") as run:
-        assert compat.ignores_steps(Without(wandb, "patched"), run) == syncs
 
 
 def test_syncing_is_seen_without_the_setting():

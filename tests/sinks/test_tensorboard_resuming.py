@@ -8,7 +8,6 @@ from torch.utils.tensorboard import SummaryWriter
 
 import layerscope
 from layerscope import probes
-from layerscope.compat import tensorboard as compat
 from layerscope.records import Axis, Frame, Position, Scalar
 from layerscope.sinks import TensorBoard
 from tests.support.events import read_events
@@ -28,10 +27,7 @@ def run(position, frames):
 
 
 @pytest.mark.parametrize("open_writer", [SummaryWriter, tensorboardX.SummaryWriter])
-@pytest.mark.parametrize("is_familiar", [True, False])
-def test_the_owners_curves_stay_whole(open_writer, is_familiar, monkeypatch):
-    if not is_familiar:
-        monkeypatch.setattr(compat, "parts_behind", lambda thread: None)
+def test_the_owners_curves_stay_whole(open_writer):
     for attempt, steps in enumerate([range(9), range(4, 6)]):
         with open_writer("logs", filename_suffix=f".{attempt}") as writer:
             sink = TensorBoard(writer)

@@ -15,7 +15,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 
-from layerscope.compat import tensorboard as compat
 from layerscope.records import Artifact, Frame, Text
 from layerscope.sinks import TensorBoard
 from tests.support.events import read_events
@@ -148,17 +147,6 @@ def test_two_sinks_of_one_folder_share_a_file_and_outlive_each_other():
     second.close()
     events = read_events("logs")
     assert (events.texts("notes")[0].split(), events.steps("norm")) == (["a", "b"], [1])
-
-
-@each_writer
-@pytest.mark.parametrize("given", ["writer", "folder"])
-def test_unfamiliar_insides_get_the_public_route(open_writer, given, monkeypatch):
-    monkeypatch.setattr(compat, "parts_behind", lambda thread: None)
-    with open_writer("logs") as writer:
-        sink = TensorBoard(writer if given == "writer" else "logs")
-        sink.write(sampled(7))
-        sink.close()
-    assert read_events("logs").scalars("norm") == {7: 7.5}
 
 
 @each_writer

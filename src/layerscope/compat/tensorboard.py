@@ -4,11 +4,11 @@ Reason: no public name leads to a writer's open file. The sink needs it to share
 file, to have a step on disk at once, to see a failure, and to take a half-written event out again.
 
 Fallback: where a name is missing, `parts_behind` gives None and the writer is left untouched. The
-sink then calls the writer's public `add_event`, or opens a file of its own.
+sink then raises an error that says so.
 """
 
+import inspect
 import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -45,7 +45,8 @@ class TorchParts:
         self.flush: Callable[[], None] = self._records.flush
         # TensorFlow's own file class, which is used where that is installed, has only `name`.
         self.path = os.fsdecode(getattr(self.stream, "filename", None) or self.stream.name)
-        if not (callable(self._records.write) and hasattr(self._records, "__dict__")):
+        arguments = list(inspect.signature(type(self._records).write).parameters)
+        if arguments != ["self", "data"] or not hasattr(self._records, "__dict__"):
             raise TypeError("the record writer's `write` cannot be replaced")
 
     @property
@@ -54,19 +55,16 @@ class TorchParts:
         return getattr(self.thread, "exception", None)
 
     @property
-    def replacement(self) -> Callable[[bytes], None] | None:
-        """What any sink has passed to `replace_write` for this writer."""
-        write = self._records.write
-        return write.replacement if isinstance(write, _SharedWrite) else None
+    def replacement(self) -> Any:
+        """What any sink has passed to `replace_write` for this writer, or None."""
+        return vars(self._records).get("write")
 
     def replace_write(self, replacement: Callable[[bytes], None]) -> None:
-        """Have `replacement` write this writer's events, one at a time.
+        """Have `replacement` write this writer's events.
 
         Reason: the thread and the sink write to one stream, which has no lock of its own.
-
-        Fallback: a call with anything other than one event goes to the original `write`.
         """
-        self._records.write = _SharedWrite(self._records.write, replacement)
+        self._records.write = replacement
 
     def replace_stream(self, stream: Any) -> None:
         """Have the writer write to, flush and close `stream`, which must have a `filename`.
@@ -74,24 +72,6 @@ class TorchParts:
         Reason: the writer's own stream appends each event, which an object store cannot do.
         """
         self.stream = self._records._writer = stream
-
-    def write(self, event: bytes) -> None:
-        """Write an event from the calling thread. `replace_write` must have come first."""
-        self._records.write(event)
-
-
-class _SharedWrite:
-    def __init__(self, original: Callable[..., Any], replacement: Callable[[bytes], None]) -> None:
-        self._original = original
-        self.replacement = replacement
-        self._lock = threading.Lock()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._lock:
-            match [*args, *kwargs.values()]:
-                case [bytes() as event]:
-                    return self.replacement(event)
-            return self._original(*args, **kwargs)
 
 
 class TensorboardXParts:

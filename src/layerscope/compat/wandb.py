@@ -11,7 +11,7 @@ def call_before_finish(wandb: ModuleType, run: Any, callback: Callable[[], None]
     Reason: the last rows are safe only once the user can log no more, and every way to end a run
     goes through its `_teardown_hooks`.
 
-    Fallback: False. The last rows are then logged when training ends.
+    Fallback: False. The last rows are then logged when the sink is closed.
     """
     try:
         module = wandb.sdk.wandb_run
@@ -28,15 +28,8 @@ def ignores_steps(wandb: ModuleType, run: Any) -> bool:
     """Whether W&B numbers this run's rows itself: in shared mode, and while it syncs TensorBoard.
 
     Reason: `wandb.tensorboard.patch()` starts the syncing too, and only `wandb.patched` tells.
-
-    Fallback: the run's `sync_tensorboard` setting.
     """
-    settings = run.settings
-    try:
-        syncs = wandb.patched["tensorboard"]
-    except (AttributeError, KeyError, TypeError):
-        syncs = settings.sync_tensorboard
-    return bool(syncs) or settings.mode == "shared"
+    return bool(wandb.patched["tensorboard"]) or run.settings.mode == "shared"
 
 
 def is_finished(run: Any) -> bool:

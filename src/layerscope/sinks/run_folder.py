@@ -5,7 +5,6 @@ import sys
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from layerscope.errors import StopRun, warn
 from layerscope.records import Finding, Frame, Histogram, Position, Scalar
 from layerscope.runs import changes, claims, files, objects, positions, schema
 from layerscope.runs.losses import size_of
+from layerscope.runs.selection import matches
 from layerscope.runs.writer import Writer
 from layerscope.sinks.refresher import Refresher
 
@@ -100,7 +100,9 @@ class RunFolder:
         writer = self._opened()
         try:
             writer.claim()  # a folder that is refused must get no media file
-            change = changes.add_frame(self.path, frame, self._latest_only)
+            change = changes.add_frame(
+                self.path, frame, lambda tag: matches(tag, self._keep_latest)
+            )
         except (schema.RunFolderError, OSError) as error:
             writer.losses.add(frame.step, size, error)
             raise
@@ -292,9 +294,6 @@ class RunFolder:
         else:
             start = f"The run goes on from step {restart.step}. The records from there on"
             print(f"layerscope: {start}, {fate}", file=sys.stderr)
-
-    def _latest_only(self, tag: str) -> bool:
-        return any(tag == glob or fnmatchcase(tag, glob) for glob in self._keep_latest)
 
 
 def _local_folder(option: str, value: str | os.PathLike[str]) -> Path:

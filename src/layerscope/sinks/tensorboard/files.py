@@ -2,16 +2,15 @@
 
 Their public route checksums in pure Python, on a thread whose death goes unseen, breaks the owner's
 own logging, or blocks every later call. So events go straight to the file, whose parts
-`compat.tensorboard` finds. A writer whose insides look different gets the public route after all.
+`compat.tensorboard` finds.
 """
 
 import errno
 import os
-import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 from layerscope.compat import tensorboard as compat
 from layerscope.sinks.tensorboard import wire
@@ -20,33 +19,25 @@ from layerscope.sinks.tensorboard.uploads import Uploads
 _POLL_SECONDS = 0.002
 
 
-class EventFile(Protocol):
-    """An event file that some writer has open."""
-
-    def append(self, *events: bytes) -> None:
-        """Add serialized events, with none of the owner's between them, or raise why not."""
-
-    def flush(self) -> None:
-        """Wait until all events have reached the file, or raise the reason why not."""
-
-    def is_open(self) -> bool:
-        """False once the owner has closed it."""
-
-
 def normalized(logdir: str) -> str:
     """A folder's name in a form that can be compared."""
     logdir = logdir.removeprefix("file://")
     return logdir.rstrip("/") if "://" in logdir else os.path.normcase(os.path.realpath(logdir))
 
 
-def file_of(writer: Any) -> EventFile | None:
+def file_of(writer: Any) -> "EventFile | None":
     """The file that a `SummaryWriter` has open; None if it is closed."""
     if writer.file_writer is None:
         return None
-    return _file_behind(compat.thread_of(writer)) or _PublicFile(writer)
+    if file := _file_behind(compat.thread_of(writer)):
+        return file
+    raise RuntimeError(
+        f"The event file of this {type(writer).__module__}.{type(writer).__name__} was not found. "
+        "Either it writes none, or its release is newer than this layerscope knows"
+    )
 
 
-def newest_open_file(logdir: str) -> EventFile | None:
+def newest_open_file(logdir: str) -> "EventFile | None":
     """The last file that any writer in this process has open in the folder."""
     files = [
         file
@@ -59,7 +50,7 @@ def newest_open_file(logdir: str) -> EventFile | None:
     return max(files, key=lambda file: os.path.basename(file.path), default=None)
 
 
-def _file_behind(thread: Any) -> "_TorchFile | _TensorboardXFile | None":
+def _file_behind(thread: Any) -> "EventFile | None":
     match compat.parts_behind(thread):
         case compat.TorchParts() as parts:
             return _TorchFile(parts)
@@ -95,7 +86,7 @@ class _TorchFile:
             self._wait()
         for event in events:
             self._check()
-            self._parts.write(event)
+            self._parts.replacement(event)
         if self._is_local:
             self._parts.flush()  # TensorFlow's own file class has a buffer
 
@@ -112,43 +103,30 @@ class _TorchFile:
     def _check(self) -> None:
         if self.is_deleted():
             raise _deleted(self.path)
-        if failure := self._parts.failure or getattr(self._parts.replacement, "lost", None):
+        if failure := self._parts.failure:
             raise failure
         if not self._worker.is_alive():
             raise OSError(f"The writer of {self.path} has stopped")
 
 
 class _FramedWrite:
-    """Writes one event with its checksums, for a torch writer's thread and for us."""
+    """Writes one event at a time with its checksums, for a torch writer's thread and for us."""
 
     def __init__(self, stream: Any, local_path: str | None) -> None:
-        self._stream = stream
-        self._local_path = local_path
-        self.lost: Exception | None = None
+        self._stream, self._lock = stream, threading.Lock()
+        self._path = local_path if getattr(stream, "fs_supports_append", False) else None
 
-    def __call__(self, event: bytes) -> None:
-        if self._local_path is None or not getattr(self._stream, "fs_supports_append", False):
-            self._write(event)
-        else:
-            self._write_whole(event, self._local_path)
-
-    def _write(self, event: bytes) -> None:
-        try:
-            self._stream.write(wire.framed(event))
-        except Exception as error:
-            # The thread marks an event as done before it notes its own failure.
-            self.lost = error
-            raise
-
-    def _write_whole(self, event: bytes, path: str) -> None:
-        size = os.path.getsize(path) if os.path.exists(path) else 0
-        try:
-            self._stream.write(wire.framed(event))
-        except OSError:
-            # Readers stop at a torn event, and would miss all that the owner writes later.
-            with suppress(OSError):
-                os.truncate(path, size)
-            raise
+    def __call__(self, data: bytes) -> None:
+        with self._lock:
+            size = os.path.getsize(self._path) if self._path and os.path.exists(self._path) else 0
+            try:
+                self._stream.write(wire.framed(data))
+            except OSError:
+                # Readers stop at a torn event, and would miss all that the owner writes later.
+                if self._path is not None:
+                    with suppress(OSError):
+                        os.truncate(self._path, size)
+                raise
 
 
 class _TensorboardXFile:
@@ -188,21 +166,6 @@ class _TensorboardXFile:
             self._stream.flush()
 
 
-class _PublicFile:
-    def __init__(self, writer: Any) -> None:
-        self._writer = writer
-        self._file_writer = writer.file_writer
-
-    def is_open(self) -> bool:
-        return self._writer.file_writer is self._file_writer
-
-    def append(self, *events: bytes) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        # tensorboardX accepts only its own copy of the class.
-        module = sys.modules[type(self._file_writer).__module__]
-        for event in events:
-            self._file_writer.add_event(getattr(module, "Event", Event).FromString(event))
-
-    def flush(self) -> None:
-        self._file_writer.flush()
+# An event file that some writer has open. `append` adds serialized events with none of the owner's
+# between them, and `flush` waits until all are in the file. Both raise the reason if they cannot.
+EventFile = _TorchFile | _TensorboardXFile
