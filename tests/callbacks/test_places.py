@@ -20,12 +20,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_push_to_hub_publishes_no_run_folder(reports, monkeypatch):
     published = []
 
-    def upload_folder(self, *, folder_path, ignore_patterns, **_):
+    def upload_folder(*args, folder_path, ignore_patterns, **_):
         files = (path for path in Path(folder_path).rglob("*") if path.is_file())
         names = [path.relative_to(folder_path).as_posix() for path in files]
         published.extend(filter_repo_objects(names, ignore_patterns=ignore_patterns))
 
     monkeypatch.setattr("huggingface_hub.HfApi.upload_folder", upload_folder)
+    monkeypatch.setattr("transformers.trainer.upload_folder", upload_folder, raising=False)  # 4.x
+    for name in ("socket.getaddrinfo", "socket.socket.connect"):
+        monkeypatch.setattr(name, lambda *args, **_: pytest.fail("the test must not go online"))
     callback = LayerscopeCallback([*probes.defaults(), *reports])
     trainer = trainer_of(callback, report_to=["tensorboard"])
     trainer.train()

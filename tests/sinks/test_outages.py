@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from mlflow.exceptions import MlflowException
 
 import layerscope
 from layerscope import LayerscopeWarning, probes, sinks
@@ -135,7 +136,7 @@ def test_what_the_server_never_takes_does_not_block_the_rest(server, statuses):
     sink, server.statuses = server.sink(), list(statuses)
     sink.write(norm(0))
     sink.flush()
-    with pytest.raises(Exception, match=r"INVALID_PARAMETER_VALUE|INTERNAL_ERROR"):
+    with pytest.raises(MlflowException):
         sink.write(norm(1))
     with pytest.raises(RecordsLost, match=r"^1 record was lost, of step 0"):
         sink.close()
