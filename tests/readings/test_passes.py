@@ -216,14 +216,14 @@ def test_a_reader_that_fails_leaves_the_others_their_gradients():
         failing.take()
 
 
-@pytest.mark.parametrize("fault", ["head", "between", "loss"])
-@pytest.mark.parametrize("style", ["root", "parts"])
+@pytest.mark.parametrize(("style", "fault"), ERRORS)
 def test_the_defaults_leave_an_error_as_it_is_and_its_batch_out(style, fault):
     model, sink = Net(style), MemorySink()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with layerscope.watch(model, optimizer, sinks=sink) as monitor:
         with pytest.raises(torch.OutOfMemoryError):
-            model.loss(1000, fault)
+            model.loss(1000, fault).backward()
+        optimizer.zero_grad()
         loss = model.loss(3)
         loss.backward()
         optimizer.step()
