@@ -20,6 +20,7 @@ import layerscope
 from layerscope.compat import torch_calls
 from layerscope.compat.dispatch import FunctionMode
 from layerscope.hooks.functions import FunctionHooks
+from layerscope.readings import logits
 from layerscope.stats import fused, histc, placement, samples, transfer, units
 
 _PACKAGE = str(Path(layerscope.__file__).parent)
@@ -112,7 +113,7 @@ def fake_device(path: str) -> Iterator[FakeDevice]:
     """Within it, new CPU tensors are fake, and are reduced as a GPU's would be on that path."""
     device = FakeDevice()
     launch_spans, wait, close = fused.Spans.launch, transfer._Queue.wait, histc._Batch.close
-    ship = transfer._Queue._ship
+    ship, outlier_logits = transfer._Queue._ship, fused.outlier_logits
 
     def launched(name: str, *arguments: Any, **constants: Any) -> None:
         device.meter.launches[name] += 1
@@ -121,6 +122,10 @@ def fake_device(path: str) -> Iterator[FakeDevice]:
         launch_spans(spans, *arguments)
         sizes = {dtype.itemsize for dtype, _, _ in spans._launches}
         device.meter.moved += int(spans.layout.numels.sum()) * max(sizes)
+
+    def heads_read(query: Tensor, key: Tensor, *arguments: Any) -> Tensor:
+        device.meter.moved += query.nbytes + key.nbytes
+        return outlier_logits(query, key, *arguments)
 
     def waited(queue: Any) -> None:
         device.meter.waits += 1
@@ -141,6 +146,9 @@ def fake_device(path: str) -> Iterator[FakeDevice]:
     replacements = [
         (fused, "launch", launched),
         (fused, "has_own_memory", lambda tensor: True),
+        (fused, "outlier_logits", heads_read),
+        (logits, "has_own_memory", lambda tensor: True),
+        (logits, "check_outlier_logits", lambda *variant: None),
         (fused.Spans, "launch", spans_read),
         (FakeTensor, "data_ptr", lambda tensor: 4096),
         (histc._Batch, "close", closed),

@@ -48,6 +48,8 @@ def launch_every_variant():
         for axis in (1, 2):
             fused.count_outside(torch.empty(2, 3, 4, dtype=dtype), axis, -1.0, 1.0)
         fused.gather([torch.empty(9, dtype=dtype)], np.array([9]), [None])
+    for dtype, width in product(fused.FLOATS[:3], (64, 128)):
+        fused.outlier_logits(*torch.empty(2, 2, 4, 9, width, dtype=dtype), 0.5, False)
 
 
 def launch_other_sizes():
@@ -59,6 +61,7 @@ def launch_other_sizes():
     for shape in ((1, 16, 16), (64, 1, 1), (3, 1000, 7)):
         fused.count_outside(torch.empty(shape), 1, 0.0, float("inf"))
         fused.gather([torch.empty(shape)] * 3, np.array([16] * 3), [(np.arange(16), 1)] * 3)
+        fused.outlier_logits(torch.empty(1, *shape), torch.empty(1, 1, *shape[1:]), 1, True)
 
 
 def resources(made):

@@ -17,7 +17,7 @@ def test_every_variant(tmp_path, target):
     kernels = list(map(json.loads, printed.splitlines()))
 
     # Nine kinds of values on two scales, two sizes of histogram, and four kinds of floats.
-    names = {"measure": 18, "count": 36, "count_outside": 8, "gather": 3}
+    names = {"measure": 18, "count": 36, "count_outside": 8, "gather": 3, "outlier_logits": 6}
     assert Counter(kernel["name"] for kernel in kernels) == names
     assert [kernel for kernel in kernels if kernel["for_a_size"] or kernel["spilled"]] == []
     if target.startswith("cuda"):

@@ -19,6 +19,7 @@ from tests.support.attention import (
     truth_of,
     values,
 )
+from tests.support.kernels import use_kernels
 
 
 class Attention(nn.Module):
@@ -235,6 +236,30 @@ def test_one_outlier_token_among_4096_is_found(role, place, groups, options, mas
     assert found[0] == pytest.approx(peak, 1e-5)
     assert found[1] == pytest.approx(entropy, 0.1 if role == "key" else 0.01)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("role", ["query", "key"])
+@pytest.mark.parametrize(
+    ("dtype", "width", "is_causal", "factor"),
+    [
+        (torch.float32, 5, True, 100),
+        (torch.bfloat16, 80, False, 100),
+        (torch.float16, 64, True, 100),
+        (torch.float32, 5, True, math.nan),
+    ],
+)
+def test_one_fused_launch_finds_an_outlier(monkeypatch, role, dtype, width, is_causal, factor):
+    use_kernels(monkeypatch, "triton")
+    monkeypatch.setattr("layerscope.readings.logits.MOST_LOGITS", 256)
+    query = torch.randn(2, 37, 4, width).to(dtype).transpose(1, 2)
+    key = torch.randn(2, 2, 41, 3 * width).to(dtype)[..., width : 2 * width]
+    {"query": query, "key": key}[role][1, 1, 22] *= factor
+    key[1, :, 40] *= 1000 if is_causal else 1  # no query may see it
+    logits = query.double() @ key.double().repeat_interleave(2, 1).mT / width**0.5
+    truth = logits.masked_fill(future(37, 41) & is_causal, -math.inf).max().item()
+    found = of_dot_product(future_of, query, key, key, is_causal=is_causal, enable_gqa=True)
+    (peaks,) = found.peaks
+    assert peaks.max().item() == pytest.approx(truth, 1e-5, nan_ok=True)
 
 
 def test_an_outlier_key_that_is_masked_does_not_count():

@@ -85,7 +85,7 @@ class _AttentionListener(FunctionListener):
         kept = ~(peaks < MASKED)  # NaN stays
         if kept.any():
             entropy = 0.0 - negated[kept].sum(dtype=np.float64)
-            peak = np.max([peaks[kept].max(), *others])
+            peak = np.max([each.max() for each in (peaks[kept], *others)])
             self.tallies[name].append((peak, weight * entropy, weight * kept.sum()))
 
 

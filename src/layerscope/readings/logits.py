@@ -6,6 +6,7 @@ logit, so that is also sought among the logits of the longest queries and keys.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from layerscope.readings.functions import dense
+from layerscope.stats import fused, placement
+from layerscope.stats.self_check import check_outlier_logits
+from layerscope.stats.transfer import has_own_memory
 
 MOST_LOGITS = 2**20
 """Of one call, unless one query row of each head has more."""
@@ -163,6 +167,7 @@ def _of_heads(
     sample = Sample.of((*outer, query.size(-2), key.size(-2)))
     shape, groups = sample.shape, key.size(-3) if key.dim() > 2 else 1
     query, key = query.expand(*shape[:-1], -1), key.expand(*shape[:-3], groups, -1, -1)
+    scale = query.size(-1) ** -0.5 if scale is None else scale
 
     def peak(*, of_keys: bool) -> Tensor:
         """Of the longest queries with all keys, or of the longest keys with all queries."""
@@ -181,7 +186,10 @@ def _of_heads(
             mask.apply(logits, pick)
         return logits.amax()
 
-    peaks = [peak(of_keys=False), peak(of_keys=True)] if sample.weight > 1 else []
+    peaks = []
+    if sample.weight > 1:
+        found = None if masks else _fused_peaks(query, key, scale, is_causal)
+        peaks = [peak(of_keys=False), peak(of_keys=True)] if found is None else [found]
     logits = _products(query[sample.sequences, ..., sample.rows, :], key[sample.sequences], scale)
     if is_causal:
         rows = range(shape[-2])[sample.rows]
@@ -189,6 +197,17 @@ def _of_heads(
     for mask in masks:
         mask.apply(logits, sample.pick)
     return Logits(logits, sample.weight, peaks)
+
+
+def _fused_peaks(query: Tensor, key: Tensor, scale: float, is_causal: bool) -> Tensor | None:
+    """One launch, where torch's operations take about 25. None if the kernel cannot be used."""
+    device, dtype, room = query.device, query.dtype, fused.room_for(query.size(-1))
+    is_readable = all(x.dim() == 4 and x.stride(3) == 1 and has_own_memory(x) for x in (query, key))
+    fits = dtype == key.dtype and dtype in fused.FLOATS[:3] and query.size(-1) <= room
+    if not (placement.ACCELERATORS.may_fuse(device) and is_readable and fits):
+        return None
+    work = partial(fused.outlier_logits, query, key, scale, is_causal)
+    return placement.ACCELERATORS.fuse(device, check_outlier_logits, {(dtype, room)}, work)
 
 
 def _longest(vectors: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -202,15 +221,14 @@ def _longest(vectors: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return places, found
 
 
-def _products(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+def _products(query: Tensor, key: Tensor, scale: float) -> Tensor:
     """The heads that share keys are taken as more rows of one head, so no key is repeated."""
     rows = _precise(query).reshape(*key.shape[:-2], -1, query.size(-1))
     # In parts, because a cast or a product of strided keys copies them.
-    parts = key.split(max(4 * MOST_LOGITS * key.size(-2) // key.numel(), 1), -2)
+    parts = key.split(max(3 * MOST_LOGITS * key.size(-2) // key.numel(), 1), -2)
     blocks = [rows @ part.to(rows.dtype).mT for part in parts]
     products = torch.cat(blocks, -1) if len(blocks) > 1 else blocks[0]
-    products.mul_(query.size(-1) ** -0.5 if scale is None else scale)
-    return products.view(*query.shape[:-1], -1)
+    return products.mul_(scale).view(*query.shape[:-1], -1)
 
 
 def _precise(tensor: Tensor) -> Tensor:

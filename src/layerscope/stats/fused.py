@@ -177,7 +177,7 @@ class Spans:
 
 
 def room_for(bins: int) -> int:
-    """The bins that one program counts. More would not fit its registers, and take more reads."""
+    """The bins, or values of a vector, that one program holds. More would not fit its registers."""
     return 64 if bins <= 64 else 512
 
 
@@ -214,6 +214,18 @@ def count_outside(tensor: Tensor, axis: int, low: float, high: float) -> Tensor:
     constants = {"kind": tensor.dtype, "units_last": inner == 1, "lanes": lanes}
     launch("count_outside", tensor.device, (blocks, len(counts)), *arguments, **constants)
     return counts
+
+
+def outlier_logits(query: Tensor, key: Tensor, scale: float, is_causal: bool) -> Tensor:
+    """Eight large logits of each sequence and head. The other two axes are token and width."""
+    grid, width = (*query.shape[:2], 8), query.size(3)
+    peaks = torch.empty(grid, dtype=torch.float32, device=query.device)
+    places = [number for x in (query, key) for number in (x.data_ptr(), *x.stride()[:3], x.size(2))]
+    arguments = *places, query.size(1) // key.size(1), width, float(scale), int(is_causal)
+    room = room_for(width)
+    constants = {"kind": query.dtype, "room": room, "rows": 2048 // room}
+    launch("outlier_logits", query.device, grid, peaks, *arguments, **constants)
+    return peaks
 
 
 def inner_size(tensor: Tensor, axis: int) -> int:

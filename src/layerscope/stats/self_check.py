@@ -49,6 +49,16 @@ def check_count_outside(device: torch.device, dtype: torch.dtype, units_last: bo
     _require(torch.equal(found, ((values <= -2) | (values >= 30)).sum((0, 3 - axis))), "units")
 
 
+def check_outlier_logits(device: torch.device, dtype: torch.dtype, width: int) -> None:
+    """With four tokens, each one is the longest in its quarter."""
+    query = _values(dtype, 9 * width)[width:].view(1, 2, 4, width)
+    there = query.to(device)
+    found = fused.outlier_logits(there, there[:, :1], 0.5, is_causal=True).cpu()
+    future = torch.ones(4, 4, dtype=torch.bool, device="cpu").triu(1)
+    logits = (query.double() @ query[:, :1].double().mT / 2).masked_fill(future, -np.inf)
+    _require(torch.equal(found, torch.cat([logits.amax(3), logits.amax(2)], 2).float()), "logits")
+
+
 def _values(dtype: torch.dtype, numel: int) -> Tensor:
     """Whole numbers that every dtype holds, after some special ones. No generator is touched."""
     numbers = (np.arange(numel) * 37 % 101 - 20.0) if dtype.is_signed else np.arange(numel) % 7.0

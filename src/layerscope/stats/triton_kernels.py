@@ -315,3 +315,74 @@ def count_outside(
         values = _widened(tl.load(source + places, inside, 0), kind, size, False)
         found += tl.where(inside & ((values <= low) | (values >= high)), 1, 0)
     tl.store(counts + tl.program_id(1) * units + unit, tl.sum(found, 0), unit < units)
+
+
+_QUERIES = ["queries", "query_sequence", "query_head", "query_token", "query_count"]
+_KEYS = ["keys", "key_sequence", "key_head", "key_token", "key_count"]
+
+
+@triton.jit(do_not_specialize=[*_QUERIES, *_KEYS, "sharing", "width", "scale", "is_causal"])
+def outlier_logits(
+    peaks: tl.tensor,
+    queries: tl.int64,
+    query_sequence: tl.int64,
+    query_head: tl.int64,
+    query_token: tl.int64,
+    query_count: tl.int64,
+    keys: tl.int64,
+    key_sequence: tl.int64,
+    key_head: tl.int64,
+    key_token: tl.int64,
+    key_count: tl.int64,
+    sharing: tl.int64,
+    width: tl.int64,
+    scale: tl.float32,
+    is_causal: tl.int64,
+    kind: tl.constexpr,
+    size: tl.constexpr,
+    room: tl.constexpr,
+    rows: tl.constexpr,
+) -> None:
+    """Write the largest logit of the longest query, or key, among every fourth token of one head.
+
+    Queries and keys each come as an address, three strides and a number of tokens. The grid has
+    the sequences, the heads, and four programs for the queries followed by four for the keys.
+    """
+    sequence, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    queries += (sequence * query_sequence + head * query_head) * size
+    keys += (sequence * key_sequence + head // sharing * key_head) * size
+    of_keys = part >= 4
+    own = _pointer(tl.where(of_keys, keys, queries), kind, size)
+    others = _pointer(tl.where(of_keys, queries, keys), kind, size)
+    own_stride = tl.where(of_keys, key_token, query_token)
+    other_stride = tl.where(of_keys, query_token, key_token)
+    own_count = tl.where(of_keys, key_count, query_count).to(tl.int32)
+    other_count = tl.where(of_keys, query_count, key_count).to(tl.int32)
+    columns = tl.arange(0, room)[None, :]
+
+    lengths, places = tl.zeros([rows], tl.float32), tl.zeros([rows], tl.int32)
+    for at in range(0, own_count, 4 * rows):
+        tokens = at + 4 * tl.arange(0, rows) + part % 4
+        inside = (tokens < own_count)[:, None] & (columns < width)
+        raw = tl.load(own + tokens[:, None] * own_stride + columns, inside, 0)
+        vectors = _widened(raw, kind, size, False)
+        squares = tl.sum(vectors * vectors, 1)
+        squares = tl.where(squares < _INF, squares, _INF)  # NaN counts as the longest
+        places = tl.where(squares > lengths, tokens, places)
+        lengths = tl.maximum(squares, lengths)
+    place = tl.max(tl.where(lengths == tl.max(lengths, 0), places, 0), 0)
+    longest = tl.load(own + place * own_stride + columns, columns < width, 0)
+    longest = _widened(longest, kind, size, False) * scale
+
+    found = tl.full([rows], -_INF, tl.float32)
+    for at in range(0, other_count, rows):
+        tokens = at + tl.arange(0, rows)
+        key_lead = tl.where(of_keys, place - tokens, tokens - place)
+        counted = (tokens < other_count) & (key_lead * is_causal <= 0)
+        inside = counted[:, None] & (columns < width)
+        raw = tl.load(others + tokens[:, None] * other_stride + columns, inside, 0)
+        logits = tl.where(counted, tl.sum(_widened(raw, kind, size, False) * longest, 1), -_INF)
+        found = tl.maximum(found, logits, propagate_nan=tl.PropagateNan.ALL)
+    # `tl.max` passes over NaN, and a sum does not.
+    peak = tl.max(found, 0) + tl.sum(tl.where(found == found, 0.0, found), 0)
+    tl.store(peaks + (sequence * tl.num_programs(1) + head) * 8 + part, peak)
