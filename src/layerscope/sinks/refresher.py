@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 SOONEST_SECONDS = 1.0  # a run that ends before this writes only its final report
@@ -22,7 +23,7 @@ class Refresher:
     def __init__(self, folder: Path, commit: Callable[[], None]) -> None:
         from layerscope.report import write_report  # here, so that two threads never import it
 
-        self._write = lambda: (commit(), write_report(folder))
+        self._commit, self._write = commit, partial(write_report, folder)
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._is_due = False
@@ -55,6 +56,7 @@ class Refresher:
             # Only this thread's own processor time can be missing from training.
             before = time.thread_time()
             with suppress(Exception):  # the final report raises it
+                self._commit()
                 self._write()
             self._cost, self._ended = time.thread_time() - before, time.monotonic()
             self._spent += self._cost
