@@ -104,6 +104,7 @@ sys.exit(3)
         "stopped"
     ]
     assert losses_in("run") == 1
+    assert "may not have finished" in Path("run/report.html").read_text("utf-8")
 
 
 @pytest.mark.filterwarnings("ignore:layerscope. non_finite")

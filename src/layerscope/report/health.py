@@ -87,6 +87,8 @@ def assess(
         state, headline = "doubtful", "The checks were not complete"
     elif running:
         state, headline = "doubtful", "No fault so far, but the run is still going or was killed"
+    elif ending:
+        state, headline = "doubtful", "No fault so far, but training may not have finished"
     else:
         state, headline = "good", "Diagnostics found no fault"
     if not findings:
