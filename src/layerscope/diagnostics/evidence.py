@@ -3,23 +3,21 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any
 
 from layerscope.diagnostics.readers.class_scores import CrossEntropy
 from layerscope.diagnostics.readers.layer_units import Link
 from layerscope.diagnostics.readers.non_finite import HalfGradient, NonFinitePath
 from layerscope.diagnostics.readers.raw_inputs import RawInput
+from layerscope.diagnostics.readers.replicas import Replica
+from layerscope.diagnostics.readers.roles import Role
 from layerscope.diagnostics.readers.unregistered import Unregistered
 from layerscope.hooks.selection import Selection
 from layerscope.readings.attention import Attention
-from layerscope.readings.replicas import Replica
-from layerscope.readings.roles import Role
 from layerscope.readings.routers import Load
 from layerscope.readings.units import UnitStates
 from layerscope.readings.updates import Update
 from layerscope.summary import Summary
-
-T = TypeVar("T")
 
 _CUT_TO_NOTHING, _AT_CHANCE = 0.02, 0.97
 
@@ -37,7 +35,6 @@ class Evidence:
         non_finite: For each rank that met a non-finite value, the way that it took.
         called: The modules that ran, where hooks can see that.
         peaks: The largest magnitude in each layer's output.
-        classes: How many there are, where a cross-entropy is seen in the loss; 2 for a binary one.
         chance_loss: What `loss` would be at chance level, where it is that cross-entropy alone.
         inputs: What the first layers were given.
         activated: The layers that an activation function follows.
@@ -73,7 +70,6 @@ class Evidence:
     attention: Mapping[str, Attention] = field(default_factory=dict)
     loads: Mapping[str, Load] = field(default_factory=dict)
     cross_entropy: CrossEntropy | None = None
-    classes: int | None = None
     chance_loss: float | None = None
     inputs: Mapping[str, RawInput] = field(default_factory=dict)
     activated: Collection[str] = ()
@@ -89,27 +85,14 @@ class Evidence:
 
     def only(self, selection: Selection) -> "Evidence":
         """Without the layers that are to be ignored, so that no rule can blame them."""
-
-        def picked(by_name: Mapping[str, T]) -> dict[str, T]:
-            return {name: by_name[name] for name in selection.pick(by_name)}
-
-        return replace(
-            self,
-            weight_norms=picked(self.weight_norms),
-            gradient_norms=picked(self.gradient_norms),
-            gradients=picked(self.gradients),
-            roles=picked(self.roles),
-            stale_gradients=picked(self.stale_gradients),
-            peaks=picked(self.peaks),
-            units=picked(self.units),
-            half_gradients=picked(self.half_gradients),
-            attention=picked(self.attention),
-            loads=picked(self.loads),
-            inputs=picked(self.inputs),
-            evaluating={n: e * bool(selection.pick([n])) for n, e in self.evaluating.items()},
-            unregistered=picked(self.unregistered),
-            unit_gaps=picked(self.unit_gaps),
-        )
+        picked: dict[str, Any] = {
+            key: {name: by_name[name] for name in selection.pick(by_name)}
+            for key in self.__slots__
+            if key != "memory" and isinstance(by_name := getattr(self, key), Mapping)
+        }
+        # Whether all that is trained is in eval mode still depends on the ignored layers.
+        picked["evaluating"] = dict.fromkeys(self.evaluating, "") | picked["evaluating"]
+        return replace(self, **picked)
 
     def by_depth(self, parameters: Iterable[str]) -> list[str]:
         """Parameters in the order in which the forward pass met them, as far as that is known."""

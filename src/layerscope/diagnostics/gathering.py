@@ -15,17 +15,18 @@ from layerscope.diagnostics.readers.equal_units import EqualUnits
 from layerscope.diagnostics.readers.footprint import LeakableMemory
 from layerscope.diagnostics.readers.kept_graphs import GraphMark, KeptGraphs
 from layerscope.diagnostics.readers.layer_units import LayerUnits, Link
+from layerscope.diagnostics.readers.modes import Modes
+from layerscope.diagnostics.readers.non_finite import NonFiniteValues
 from layerscope.diagnostics.readers.raw_inputs import RawInputs
+from layerscope.diagnostics.readers.replicas import Replicas
+from layerscope.diagnostics.readers.roles import Roles
+from layerscope.diagnostics.readers.stale_gradients import StaleGradients
 from layerscope.diagnostics.readers.unregistered import LooseParameters
 from layerscope.hooks.names import named_modules
 from layerscope.hooks.selection import Selection
 from layerscope.readings.attention import AttentionLayers
 from layerscope.readings.functions import FunctionReader
-from layerscope.readings.modes import Modes
-from layerscope.readings.replicas import Replicas
-from layerscope.readings.roles import Roles
 from layerscope.readings.routers import Routers
-from layerscope.readings.stale_gradients import StaleGradients
 from layerscope.readings.step import Step
 from layerscope.readings.target import Target
 from layerscope.readings.updates import Updates
@@ -103,7 +104,7 @@ class Gatherer:
         """With all that only a sampled step shows."""
         weights, gradients, updates = self._readings
         units, graphs = step.reader(LayerUnits), step.reader(KeptGraphs)
-        gaps, cross_entropy = step.reader(EqualUnits).gaps, step.reader(ClassScores).found
+        gaps, cross_entropy = step.reader(EqualUnits).found, step.reader(ClassScores).found
         self._links, self._marks = units.links, list(graphs.marks)
         self._equal = {
             name
@@ -112,6 +113,8 @@ class Gatherer:
         }
         evidence = replace(
             evidence,
+            weight_norms={name: true_norm(each) for name, each in weights.items()},
+            gradient_norms={name: true_norm(each) for name, each in gradients.items()},
             weights=weights,
             gradients=gradients,
             clipped_norm=math.hypot(*map(true_norm, self._clipped.values())) or None,
@@ -119,16 +122,16 @@ class Gatherer:
             roles=step.reader(Roles).found,
             stale_gradients=step.reader(StaleGradients).found,
             units=units.found,
+            half_gradients=step.reader(NonFiniteValues).half_gradients,
             memory=step.reader(LeakableMemory).fullest,
             attention=self._found(step, "attention_logits_large"),
             loads=self._found(step, "router_collapse"),
             cross_entropy=cross_entropy,
-            classes=None if cross_entropy is None else cross_entropy.classes,
             chance_loss=self._chance_loss(cross_entropy, step),
             inputs=step.reader(RawInputs).found,
             activated=units.links.keys(),
             norm_layers=self._norm_layers,
-            evaluating=step.reader(Modes).evaluating,
+            evaluating=step.reader(Modes).found,
             unregistered=step.reader(LooseParameters).found,
             unit_gaps=gaps,
             moved=step.reader(Updates).moved,

@@ -104,6 +104,11 @@ def leaves(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in called_modules(model).items() if is_leaf(module)}
 
 
+def layers_among(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Those that have parameters."""
+    return {name: m for name, m in modules.items() if next(m.parameters(), None) is not None}
+
+
 def is_leaf(module: nn.Module) -> bool:
     return isinstance(module, nn.MultiheadAttention) or all(
         key == "parametrizations" or child is None or isinstance(child, _PARAMETERS)

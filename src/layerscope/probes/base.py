@@ -4,18 +4,17 @@ import inspect
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from torch import nn
 
 from layerscope import options
+from layerscope.hooks.selection import Selection
+from layerscope.readings.step import Step
 from layerscope.readings.step_values import StepValues
 from layerscope.readings.target import Target
 from layerscope.records import Frame, Record, Status
 from layerscope.twin.example import Example
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 T = TypeVar("T", bound=type)
 
@@ -132,10 +131,10 @@ class Probe:
         """
         return ()
 
-    def plan(self, step: "Step") -> None:
+    def plan(self, step: Step) -> None:
         """A sampled step opens: ask `step` for readings."""
 
-    def measure(self, step: "Step") -> Iterable[Record]:
+    def measure(self, step: Step) -> Iterable[Record]:
         """A sampled step ends, and the readings are filled."""
         return ()
 
@@ -168,3 +167,17 @@ class StepProbe(Probe):
     @property
     def period(self) -> int:
         return self.every_n_steps
+
+
+@dataclass(kw_only=True, eq=False)
+class FilteredProbe(StepProbe):
+    """A probe of the tensors or modules that globs choose. Each subclass explains them."""
+
+    include: str | Sequence[str] | None = None
+    exclude: str | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.include = options.strings("include", self.include)
+        self.exclude = options.strings("exclude", self.exclude)
+        self._selection = Selection(self.include, self.exclude)

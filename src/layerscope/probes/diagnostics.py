@@ -15,8 +15,8 @@ from layerscope.diagnostics.checker import KINDS, Checker
 from layerscope.diagnostics.coverage import describe_checks
 from layerscope.diagnostics.evidence import Evidence
 from layerscope.diagnostics.gathering import NEED_LOSS, NO_LOSS, Gatherer
-from layerscope.diagnostics.history import norms_table
 from layerscope.diagnostics.readers.non_finite import NonFiniteValues
+from layerscope.diagnostics.tables import norms_table
 from layerscope.diagnostics.thresholds import Thresholds
 from layerscope.errors import FindingError, describe
 from layerscope.hooks.names import named_modules, named_parameters
@@ -26,7 +26,6 @@ from layerscope.readings.step import Step
 from layerscope.readings.step_values import StepValues
 from layerscope.readings.target import Target
 from layerscope.records import Artifact, Finding, Record, Text
-from layerscope.stats.norms import true_norm
 
 _STEPS_KEPT = 10
 
@@ -153,11 +152,10 @@ class Diagnostics(Thresholds, StepProbe):
         is_chosen = target.sampler.reason(self.every_n_steps) is Reason.AFTER_JUMP
         findings = self._checker.examine(replace(evidence, sampled=self._is_full and not is_chosen))
         yield from findings
-        if any(each.kind == "non_finite" and each.step == target.step for each in findings):
+        has_batch = any(f.kind == "non_finite" and f.step == target.step for f in findings)
+        if has_batch:
             yield from self._keep_for_study(step)
-            self._act(target, findings, has_batch=True)
-        else:
-            self._act(target, findings)
+        self._act(target, findings, has_batch=has_batch)
 
     def _act(self, target: Target, findings: list[Finding], *, has_batch: bool = False) -> None:
         label = f"[{self.prefix}] " * bool(self.prefix)
@@ -196,15 +194,7 @@ class Diagnostics(Thresholds, StepProbe):
             weights, gradients = map(values.by_name, (values.weight_norms, values.gradient_norms))
             evidence = replace(evidence, weight_norms=weights, gradient_norms=gradients)
             self._recent.append(evidence)
-        if not self._is_full:
-            return evidence
-        evidence = self._gatherer.completed(evidence, step)
-        return replace(
-            evidence,
-            weight_norms={name: true_norm(each) for name, each in evidence.weights.items()},
-            gradient_norms={name: true_norm(each) for name, each in evidence.gradients.items()},
-            half_gradients=non_finite.half_gradients,
-        )
+        return self._gatherer.completed(evidence, step) if self._is_full else evidence
 
     def _new_status(self, target: Target, *, hooks_are_silent: bool) -> Iterator[Record]:
         period, unseen = self.every_n_steps, self._gatherer.unseen

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from layerscope import options
 from layerscope.errors import DoesNotFit
 from layerscope.probes.base import Probe
+from layerscope.readings.step import Step
 from layerscope.readings.target import Target
 from layerscope.records import Record
 from layerscope.twin.batches import batches_of, check_data
 from layerscope.twin.calls import Call, call_for_example, calls_for_batch, check_input_options
 from layerscope.twin.example import Example
 from layerscope.twin.twins import Twins
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 _USUAL_GAP, _LONG_EPOCH = 50, 1000  # in steps
 
@@ -84,7 +82,7 @@ class FixedExamplesProbe(Probe):
         self._twins = Twins(target.model, example.autocast)  # with the present buffers from now on
         return records
 
-    def measure(self, step: "Step") -> Iterable[Record]:
+    def measure(self, step: Step) -> Iterable[Record]:
         # The first step is always sampled, but its place on the x-axis holds the initial values.
         done = step.target.steps_done
         is_due = done and (self.every_n_steps or self._has_waited(done + 1))

@@ -11,7 +11,7 @@ from layerscope import options
 from layerscope.hooks.names import named_parameters
 from layerscope.hooks.optimizers import with_inner
 from layerscope.hooks.selection import Selection
-from layerscope.probes.base import StepProbe, opaque
+from layerscope.probes.base import FilteredProbe, opaque
 from layerscope.probes.tensors import true_norm
 from layerscope.readings.reader import Reader
 from layerscope.readings.step import Step
@@ -23,7 +23,7 @@ from layerscope.records import Record, Scalar
 
 @opaque
 @dataclass(kw_only=True, eq=False)
-class OptimizerStats(StepProbe):
+class OptimizerStats(FilteredProbe):
     """The learning rate that each group used in the step, as `lr/<group>`.
 
     A group goes by its `name` key, or else its index; with several optimizers the optimizer's
@@ -40,8 +40,6 @@ class OptimizerStats(StepProbe):
     """
 
     states: bool | str | Sequence[str] = False
-    include: str | Sequence[str] | None = None
-    exclude: str | Sequence[str] | None = None
 
     kind = "lr"
 
@@ -49,30 +47,26 @@ class OptimizerStats(StepProbe):
         super().__post_init__()
         if not isinstance(self.states, bool):
             self.states = options.strings("states", self.states)
-        self.include = include = options.strings("include", self.include)
-        self.exclude = exclude = options.strings("exclude", self.exclude)
-        self._view = View(Selection(include, exclude))
 
     def start(self, target: Target) -> Iterable[Record]:
         self._first_is_alone: bool | None = None
+        names = named_parameters(target.model)
         if not (target.optimizers or target.state.seeks_optimizers):
             self.tell(target, _NO_OPTIMIZER)
-        elif self.states and (
-            complaint := self._view.selection.complaint(named_parameters(target.model))
-        ):
+        elif self.states and (complaint := self._selection.complaint(names)):
             self.tell(target, complaint)
         return ()
 
     def plan(self, step: Step) -> None:
         if self.states:
-            step.reader(_States).wanted[self._view, self.states] = {}
+            step.reader(_States).wanted[self._selection, self.states] = {}
 
     def measure(self, step: Step) -> Iterator[Record]:
         yield from self._rates(step)
         if not self.states:
             return
         reader = step.reader(_States)
-        for state, later in reader.wanted.get((self._view, self.states), {}).items():
+        for state, later in reader.wanted.get((self._selection, self.states), {}).items():
             for name, summary in later().items():
                 yield Scalar(self.tag(f"optimizer_{state}_norm", name), true_norm(summary))
         if step.target.optimizers and not step.skipped:
@@ -112,7 +106,7 @@ class _States(Reader):
     def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.states: list[str] = []
-        self.wanted: dict[tuple[View, object], dict[str, Later]] = {}
+        self.wanted: dict[tuple[Selection, object], dict[str, Later]] = {}
 
     def at_end(self, batch: SummaryBatch) -> None:
         parameters = self.step.parameters()
@@ -125,6 +119,6 @@ class _States(Reader):
         self.states = list(by_state)
         for state, values in by_state.items():
             pieces = self.step.pieces(parameters, values)
-            for (view, states), found in self.wanted.items():
+            for (selection, states), found in self.wanted.items():
                 if not isinstance(states, tuple) or state in states:
-                    found[state] = batch.add(("optimizer", state), view, pieces)
+                    found[state] = batch.add(("optimizer", state), View(selection), pieces)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from layerscope import options
 from layerscope.diagnostics.jumps import DELAY, Jumps
-from layerscope.diagnostics.steps_table import steps_table
+from layerscope.diagnostics.tables import steps_table
 from layerscope.probes.base import StepProbe, opaque
 from layerscope.readings.ranks import rank_and_world_size
 from layerscope.readings.step_values import StepValues, total

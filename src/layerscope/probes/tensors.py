@@ -10,8 +10,7 @@ from torch.nn.parameter import is_lazy
 from layerscope import options
 from layerscope.bulk import instances
 from layerscope.hooks.names import named_parameters
-from layerscope.hooks.selection import Selection
-from layerscope.probes.base import StepProbe
+from layerscope.probes.base import FilteredProbe
 from layerscope.probes.thinning import MOST_ADAPTERS, MOST_NAMES, NAMES_WITH_HISTOGRAMS, spread
 from layerscope.readings.target import Target
 from layerscope.readings.view import View
@@ -40,7 +39,7 @@ class Reading:
 
 
 @dataclass(kw_only=True, eq=False)
-class TensorProbe(StepProbe):
+class TensorProbe(FilteredProbe):
     """A probe that writes histograms and scalars for tensors chosen by name.
 
     Args:
@@ -53,8 +52,6 @@ class TensorProbe(StepProbe):
         group_depth: Merge tensors whose names share this many leading parts.
     """
 
-    include: str | Sequence[str] | None = None
-    exclude: str | Sequence[str] | None = None
     bins: int = 64
     histograms: bool = True
     stats: str | Sequence[str] = ("norm",)
@@ -66,12 +63,10 @@ class TensorProbe(StepProbe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.include = include = options.strings("include", self.include)
-        self.exclude = exclude = options.strings("exclude", self.exclude)
         self.bins = options.integer("bins", self.bins, 1, options.MAX_BINS)
         self.stats = options.strings("stats", self.stats, [*STATS, *self.own_stats])
         self.view = View(
-            Selection(include, exclude),
+            self._selection,
             self.bins if options.flag("histograms", self.histograms) else 0,
             options.choice("scale", self.scale, ("linear", "log")),
             options.optional_integer("group_depth", self.group_depth),

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,8 +11,7 @@ from torch import nn
 
 from layerscope import options
 from layerscope.errors import DoesNotFit, first_few
-from layerscope.hooks.selection import Selection
-from layerscope.probes.base import StepProbe, opaque
+from layerscope.probes.base import FilteredProbe, opaque
 from layerscope.readings.attention import AttentionLayers
 from layerscope.readings.functions import FunctionReader, modules_of
 from layerscope.readings.routers import Load, Routers
@@ -25,7 +24,7 @@ _NAMES_SHOWN = 5
 
 
 @dataclass(kw_only=True, eq=False)
-class _LayerProbe(StepProbe):
+class _LayerProbe(FilteredProbe):
     """A probe of the layers that a `FunctionReader` recognizes.
 
     Args:
@@ -33,17 +32,8 @@ class _LayerProbe(StepProbe):
         exclude: Globs for layers to leave out.
     """
 
-    include: str | Sequence[str] | None = None
-    exclude: str | Sequence[str] | None = None
-
     reader: ClassVar[type[FunctionReader[Any, Any]]]
     first_tag: ClassVar[str]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.include = include = options.strings("include", self.include)
-        self.exclude = exclude = options.strings("exclude", self.exclude)
-        self._selection = Selection(include, exclude)
 
     def claims(self, model: nn.Module) -> set[str]:
         names = self.reader.find(model, self._selection)

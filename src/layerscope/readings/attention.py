@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from torch import nn
 
 from layerscope.hooks.code import names_used
+from layerscope.hooks.functions import CallListener
 from layerscope.readings import logits
-from layerscope.readings.functions import FunctionListener, FunctionReader
+from layerscope.readings.functions import FunctionReader
 from layerscope.readings.ranks import Largest, Sum, Tree
 
 MASKED = -9e3
@@ -32,11 +33,10 @@ class Attention(NamedTuple):
     entropy: float
 
 
-class _AttentionListener(FunctionListener):
-    reader: "AttentionLayers"
-
-    def __init__(self, reader: FunctionReader[Any, Any]) -> None:
-        super().__init__(reader)
+class _AttentionListener(CallListener):
+    def __init__(self, reader: "AttentionLayers") -> None:
+        super().__init__()
+        self.reader = reader
         # By module: the largest logit, the rows' summed entropy, and their number.
         self.tallies: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
         self._product_rows: dict[str, set[int]] = defaultdict(set)

@@ -13,10 +13,11 @@ from layerscope.hooks.functions import CallListener, FunctionHooks
 from layerscope.hooks.names import named_modules
 from layerscope.hooks.selection import Selection
 from layerscope.readings.ranks import Tree
-from layerscope.readings.reader import Reader
+from layerscope.readings.reader import NamedReader
 from layerscope.readings.step import Step
 from layerscope.stats import OnDevice, is_plain
 
+L = TypeVar("L", bound=CallListener)
 T = TypeVar("T")
 
 NOT_CALLED = "no training call was seen, as happens to an unused layer or in a compiled function"
@@ -29,18 +30,7 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     return {name or own_name: module for name, module in modules.items()}
 
 
-class FunctionListener(CallListener):
-    """Hears one pass. A subclass starts work on the device, and leaves the rest to `later`."""
-
-    def __init__(self, reader: "FunctionReader[Any, Any]") -> None:
-        super().__init__()
-        self.reader = reader
-
-
-L = TypeVar("L", bound=FunctionListener)
-
-
-class FunctionReader(Reader, Generic[L, T]):
+class FunctionReader(NamedReader[T], Generic[L, T]):
     """All calls, in all training passes of the step and on all ranks, count together.
 
     Attributes:
@@ -53,11 +43,11 @@ class FunctionReader(Reader, Generic[L, T]):
     """What messages call such a module."""
     nothing_found: ClassVar[str]
     """Why a module that was looked into has no reading."""
-    listener: Callable[["FunctionReader[Any, Any]"], L]
+    listener: Callable[[Any], L]
+    """Hears one pass. It starts work on the device, and leaves the rest to `later`."""
 
     def __init__(self, step: Step) -> None:
         super().__init__(step)
-        self.found: dict[str, T] = {}
         self.modules = modules_of(step.target.model)
         self.places: dict[str, str] = {}
         self._obstacles: dict[str, str] = {}

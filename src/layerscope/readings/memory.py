@@ -1,7 +1,7 @@
 """Reading how much memory the process, the model and each CUDA or MPS device hold."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +14,8 @@ from layerscope.hooks.shards import local
 from layerscope.hooks.structure import tensors_in
 from layerscope.readings.ranks import Largest, Sum, Tree
 from layerscope.readings.reader import Reader
+from layerscope.readings.step import Step
 from layerscope.readings.summary_batch import SummaryBatch
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 _CUDA_COUNTERS = {
     "cuda_alloc": ("allocated_bytes", "current"),
@@ -37,7 +35,7 @@ class Memory(Reader):
 
     name = "memory use"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.own: dict[str, int] = {}
         self.fullest: dict[str, int] = {}

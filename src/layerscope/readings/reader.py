@@ -1,7 +1,7 @@
 """`Reader`: one kind of reading that is taken in the course of a sampled step."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch.optim import Optimizer
 
@@ -11,6 +11,8 @@ from layerscope.readings.tap import Reading
 
 if TYPE_CHECKING:
     from layerscope.readings.step import Step
+
+T = TypeVar("T")
 
 
 class Reader:
@@ -63,3 +65,14 @@ class Reader:
 
     def release(self) -> None:
         """Drop hooks and tensors. Also called for a step that never ended."""
+
+
+class NamedReader(Reader, Generic[T]):
+    """A reader whose result, `found`, is by the name of a module or a parameter."""
+
+    def __init__(self, step: "Step") -> None:
+        super().__init__(step)
+        self.found: dict[str, T] = {}
+
+    def merge(self, whole: Tree) -> None:
+        self.found.update(whole)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from layerscope.compat.modules import children
 from layerscope.hooks.code import names_used
-from layerscope.readings.functions import FunctionListener, FunctionReader, dense
+from layerscope.hooks.functions import CallListener
+from layerscope.readings.functions import FunctionReader, dense
 from layerscope.readings.ranks import Sum, Tree
 
 _CHOICES = frozenset({"topk", "argmax", "max"})
@@ -75,16 +76,15 @@ class _Choice(NamedTuple):
         return last == "topk" or self.functions.count(last) == 1
 
 
-class _RouterListener(FunctionListener):
+class _RouterListener(CallListener):
     """Of the choices in one call, the last of those that pick the most experts is the router's.
 
     Earlier ones pick among groups of experts, and a smaller one serves a statistic or a loss.
     """
 
-    reader: "Routers"
-
-    def __init__(self, reader: FunctionReader[Any, Any]) -> None:
-        super().__init__(reader)
+    def __init__(self, reader: "Routers") -> None:
+        super().__init__()
+        self.reader = reader
         self.tallies: dict[tuple[str, int], NDArray[np.int64]] = {}
         self._latest: dict[str, str] = {}  # by the module that chooses, the router that has run
         self._choices: dict[str, _Choice] = {}

@@ -14,7 +14,7 @@ from layerscope.compat.compiler import is_wrapper
 from layerscope.compat.modules import children
 from layerscope.diagnostics.readers.nonlinearities import is_sigmoid
 from layerscope.diagnostics.readers.row_samples import has_rows, sample_rows
-from layerscope.hooks.names import leaves, unwrap, wrapped_by
+from layerscope.hooks.names import layers_among, leaves, unwrap, wrapped_by
 from layerscope.hooks.structure import Path, tensors_in
 from layerscope.hooks.subscription import Listener
 from layerscope.readings.logits import evenly
@@ -104,9 +104,7 @@ class _Scores:
 def outer_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The modules whose outputs a loss may be given: the last layers, the parts and the model."""
     every_leaf, inner = leaves(model), unwrap(model)
-    layers = [
-        name for name, leaf in every_leaf.items() if next(leaf.parameters(), None) is not None
-    ]
+    layers = list(layers_among(every_leaf))
     found = {name: every_leaf[name] for name in (*layers[-1:], *list(every_leaf)[-1:])}
     if type(inner) is not nn.Sequential:
         found |= {name: part for name, part in children(inner).items() if part is not None}

@@ -7,7 +7,7 @@ from layerscope.diagnostics.readers.raw_inputs import CONVOLUTIONS
 from layerscope.diagnostics.readers.row_samples import has_rows
 from layerscope.hooks.names import join, named_modules
 from layerscope.readings.ranks import Largest, Tree
-from layerscope.readings.reader import Reader
+from layerscope.readings.reader import NamedReader
 from layerscope.readings.step import Step
 from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.stats import OnDevice
@@ -15,8 +15,8 @@ from layerscope.stats import OnDevice
 _FEWEST_UNITS = 4
 
 
-class EqualUnits(Reader):
-    """`gaps` has, after the update, the largest difference between two units in the same weight.
+class EqualUnits(NamedReader[float]):
+    """`found` has, after the update, the largest difference between two units in the same weight.
 
     Attributes:
         suspects: The names of the weights to read, which the probe sets.
@@ -27,7 +27,6 @@ class EqualUnits(Reader):
     def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.suspects: set[str] = set()
-        self.gaps: dict[str, float] = {}
         self._gaps: dict[str, OnDevice] = {}
 
     @torch.no_grad()
@@ -47,4 +46,4 @@ class EqualUnits(Reader):
         return {name: Largest(float(gap)) for name, gap in self._gaps.items()}
 
     def merge(self, whole: Tree) -> None:
-        self.gaps.update({name: gap.value for name, gap in whole.items()})
+        self.found.update({name: gap.value for name, gap in whole.items()})

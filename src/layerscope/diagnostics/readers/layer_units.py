@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from layerscope.diagnostics.readers.nonlinearities import RELU, Nonlinearity, Successors
 from layerscope.diagnostics.readers.value_ranges import measurable
-from layerscope.hooks.names import leaves
+from layerscope.hooks.names import layers_among, leaves
 from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Tree
-from layerscope.readings.reader import Reader
+from layerscope.readings.reader import NamedReader
 from layerscope.readings.step import Step
 from layerscope.readings.units import UnitAxis, UnitCounts, UnitStates, unit_axes, unit_states
 
@@ -26,7 +26,7 @@ class Link:
     next_layer: str | None = None
 
 
-class LayerUnits(Reader):
+class LayerUnits(NamedReader[tuple[Link, UnitStates]]):
     """What follows a layer shows only after it has run, so one step's `links` serve the next.
 
     Attributes:
@@ -39,13 +39,9 @@ class LayerUnits(Reader):
     def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.links: dict[str, Link] = {}
-        self.found: dict[str, tuple[Link, UnitStates]] = {}
         every_leaf = leaves(step.target.model)
-        modules = {
-            name: module
-            for name, module in every_leaf.items()
-            if isinstance(module, nn.ReLU) or next(module.parameters(), None) is not None
-        }
+        relus = {name: leaf for name, leaf in every_leaf.items() if isinstance(leaf, nn.ReLU)}
+        modules = layers_among(every_leaf) | relus
         listener = partial(_LinkListener, modules, unit_axes(every_leaf), self.links)
         self._subscription = step.hooks.subscribe(listener)
         step.hooks.watch(self._subscription, modules)

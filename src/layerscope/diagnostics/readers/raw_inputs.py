@@ -7,11 +7,11 @@ import numpy as np
 from torch import nn
 
 from layerscope.diagnostics.readers.row_samples import has_rows, sample_rows
-from layerscope.hooks.names import leaves
+from layerscope.hooks.names import layers_among, leaves
 from layerscope.hooks.structure import tensors_in
 from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Tree
-from layerscope.readings.reader import Reader
+from layerscope.readings.reader import NamedReader
 from layerscope.readings.step import Step
 from layerscope.stats import OnDevice
 
@@ -40,7 +40,7 @@ class RawInput:
     is_signal: bool
 
 
-class RawInputs(Reader):
+class RawInputs(NamedReader[RawInput]):
     """`found` has the input of the first layers that are given data, from the lowest rank.
 
     It is read at the layer, so whatever the model does to it before is included. Token ids and
@@ -51,12 +51,7 @@ class RawInputs(Reader):
 
     def __init__(self, step: Step) -> None:
         super().__init__(step)
-        self.found: dict[str, RawInput] = {}
-        self.layers = {
-            name: module
-            for name, module in leaves(step.target.model).items()
-            if next(module.parameters(), None) is not None
-        }
+        self.layers = layers_among(leaves(step.target.model))
         self._subscription = step.hooks.subscribe(lambda: _InputListener(self.layers))
         step.hooks.watch(self._subscription, self.layers)
 
@@ -75,9 +70,6 @@ class RawInputs(Reader):
                     isinstance(self.layers[name], CONVOLUTIONS),
                 )
         return found
-
-    def merge(self, whole: Tree) -> None:
-        self.found.update(whole)
 
 
 class _InputListener(Listener):

@@ -11,8 +11,7 @@ from layerscope.compat.autograd import version_of
 from layerscope.hooks.names import join, named_modules
 from layerscope.hooks.optimizers import held_by
 from layerscope.readings.ranks import Tree
-from layerscope.readings.reader import Reader
-from layerscope.readings.step import Step
+from layerscope.readings.reader import NamedReader
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _CONTAINERS = (list, tuple, set, dict)
@@ -41,14 +40,10 @@ class Unregistered:
     is_bare: bool = False
 
 
-class LooseParameters(Reader):
+class LooseParameters(NamedReader[Unregistered]):
     """`found` is by the dotted name of the attribute. No tensor's values are read."""
 
     name = "unregistered parameters"
-
-    def __init__(self, step: Step) -> None:
-        super().__init__(step)
-        self.found: dict[str, Unregistered] = {}
 
     def conclude(self) -> Tree:
         target, found = self.step.target, {}
@@ -85,9 +80,6 @@ class LooseParameters(Reader):
                     not any(isinstance(p, nn.Parameter) for p in lost.values()),
                 )
         return found
-
-    def merge(self, whole: Tree) -> None:
-        self.found.update(whole)
 
 
 def _is_loose(key: str, value: Any) -> bool:

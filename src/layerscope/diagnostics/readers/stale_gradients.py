@@ -3,7 +3,7 @@
 import weakref
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +11,10 @@ from torch.optim import Optimizer
 
 from layerscope.hooks.handles import Hooks, is_muted
 from layerscope.hooks.optimizers import held_by
-from layerscope.readings.ranks import Tree
-from layerscope.readings.reader import Reader
+from layerscope.readings.reader import NamedReader
+from layerscope.readings.step import Step
 from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.stats.norms import PendingNorms, has_norm
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 _MOST_WATCHED = 6  # parameters an optimizer; `zero_grad` clears all of them or none
 
@@ -33,7 +30,7 @@ class _WatchedGradient:
     was_used: bool = False
 
 
-class StaleGradients(Reader):
+class StaleGradients(NamedReader[float]):
     """`found` has the norm of each gradient that lasted from one update to the next.
 
     A gradient counts if every backward pass of this step added to it, and none found it cleared.
@@ -42,9 +39,8 @@ class StaleGradients(Reader):
 
     name = "leftover gradients"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
-        self.found: dict[str, float] = {}
         self._hooks = Hooks()
         self._watched: dict[Optimizer, list[_WatchedGradient]] = {}
         target = step.target
@@ -82,9 +78,6 @@ class StaleGradients(Reader):
                     if all(norm > 0 for norm in before):
                         norms[watched.name] = before[0]
         return norms
-
-    def merge(self, whole: Tree) -> None:
-        self.found.update(whole)
 
     def release(self) -> None:
         self._hooks.remove()

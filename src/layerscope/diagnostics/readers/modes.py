@@ -1,30 +1,25 @@
 """Reading which modules are in eval mode while they are trained. It touches no tensor."""
 
-from typing import TYPE_CHECKING
-
 from torch import nn
 from torch.optim import Optimizer
 
 from layerscope.hooks.code import names_used
 from layerscope.hooks.names import named_modules
 from layerscope.readings.ranks import Tree
-from layerscope.readings.reader import Reader
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
+from layerscope.readings.reader import NamedReader
+from layerscope.readings.step import Step
 
 
-class Modes(Reader):
-    """`evaluating` has the modules that a rank had in eval mode at each backward pass and update.
+class Modes(NamedReader[str]):
+    """`found` has the modules that a rank had in eval mode at each backward pass and update.
 
     With each goes what that mode changes in it: "dropout", "batch statistics", or nothing.
     """
 
     name = "the modules' modes"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
-        self.evaluating: dict[str, str] = {}
         self._modules: dict[str, nn.Module] | None = None
 
     def after_backward(self) -> None:
@@ -36,9 +31,6 @@ class Modes(Reader):
 
     def conclude(self) -> Tree:
         return {name: _effect(module) for name, module in (self._modules or {}).items()}
-
-    def merge(self, whole: Tree) -> None:
-        self.evaluating.update(whole)
 
 
 def _effect(module: nn.Module) -> str:

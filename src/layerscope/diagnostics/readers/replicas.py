@@ -1,22 +1,21 @@
 """Reading whether the ranks hold the same weights, from the summaries that each has made."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from layerscope.compat.distributed import running_ddp
-from layerscope.hooks.replication import promised_by
+from layerscope.compat.distributed import communication_hooks, running_ddp
 from layerscope.hooks.subscription import Listener
 from layerscope.readings.ranks import Sum, Tree
-from layerscope.readings.reader import Reader
+from layerscope.readings.reader import NamedReader
+from layerscope.readings.step import Step
 from layerscope.readings.summary_batch import Later, SummaryBatch
 from layerscope.readings.view import View
 from layerscope.stats.quiet import quietly
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +32,7 @@ class Replica:
     is_promised: bool
 
 
-class Replicas(Reader):
+class Replicas(NamedReader[Replica]):
     """`found` is empty unless several ranks have met. Their moments travel with the step's sums.
 
     A model has no link back to its DistributedDataParallel. So that wrapper is known only if it was
@@ -42,9 +41,8 @@ class Replicas(Reader):
 
     name = "the ranks' weights"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
-        self.found: dict[str, Replica] = {}
         self._weights: Later = dict
         root = step.target.model if step.target.root is None else step.target.root
         self._wrappers: set[nn.Module | None] = set(root.modules())
@@ -59,7 +57,7 @@ class Replicas(Reader):
     @quietly
     def conclude(self) -> Tree:
         parameters, summaries = self.step.parameters(), self._weights()
-        promised = promised_by(self._wrappers)
+        promised = _promised_by(self._wrappers)
         moments = np.array([(s.mean, s.std) for s in summaries.values()]).reshape(-1, 2)
         table = np.column_stack([np.ones(len(moments)), moments, np.square(moments)])
         names = tuple((name, summary.numel) for name, summary in summaries.items())
@@ -79,3 +77,24 @@ class Replicas(Reader):
         spreads = np.sqrt((squares - np.square(means)).clip(0).max(1) / squares.sum(1))
         for (name, _), spread in zip(names, np.nan_to_num(spreads).tolist(), strict=True):
             self.found[name] = Replica(spread, name in promised)
+
+
+def _promised_by(modules: Iterable[nn.Module | None]) -> set[int]:
+    """The ids of the parameters that these wrappers are to keep the same on all ranks.
+
+    There are none in a wrapper over some ranks only, or in one that takes local steps.
+    """
+    return {
+        id(parameter)
+        for wrapper in modules
+        if isinstance(wrapper, DistributedDataParallel) and _syncs_every_step(wrapper)
+        for name, parameter in wrapper.module.named_parameters()
+        if name not in wrapper.parameters_to_ignore
+    }
+
+
+def _syncs_every_step(wrapper: DistributedDataParallel) -> bool:
+    """Not if its last call was under `no_sync()`, which is how local SGD is written."""
+    is_local = any("local" in name.lower() for name in communication_hooks(wrapper))
+    is_everyone = wrapper.process_group.size() == dist.get_world_size()
+    return is_everyone and wrapper.require_forward_param_sync and not is_local

@@ -1,7 +1,6 @@
 """Reading what each trainable parameter is to the optimizers. It touches no tensor's values."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -9,10 +8,8 @@ from torch.optim import Optimizer
 
 from layerscope.hooks.names import named_modules
 from layerscope.readings.ranks import Tree
-from layerscope.readings.reader import Reader
-
-if TYPE_CHECKING:
-    from layerscope.readings.step import Step
+from layerscope.readings.reader import NamedReader
+from layerscope.readings.step import Step
 
 _HALF_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _CHOICES = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -42,14 +39,13 @@ class Role:
     is_torchs: bool = True
 
 
-class Roles(Reader):
+class Roles(NamedReader[Role]):
     """`found` has each trainable parameter's role, in model order."""
 
     name = "the optimizers' parameters"
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step)
-        self.found: dict[str, Role] = {}
         self._trainable: set[str] = set()
 
     def before_update(self, optimizer: Optimizer) -> None:
