@@ -84,10 +84,10 @@ class Loop:
         try:
             loss.backward(**options)
         except torch.OutOfMemoryError:
-            self.hooks.backward_ended()
-            self.hooks.drop_passes()
+            self.hooks.passes.backward_ended()
+            self.hooks.passes.drop()
             raise
-        self.hooks.backward_ended()
+        self.hooks.passes.backward_ended()
 
     def train(self, *batches, fault=None):
         for batch in batches:
@@ -107,7 +107,7 @@ def test_a_batch_that_raised_does_not_count(style, fault, place):
     loop = Loop(style)
     for batch in range(3):
         loop.train(batch, fault=fault if batch == place else None)
-        loop.hooks.keep_passes()
+        loop.hooks.passes.keep()
     loop.assert_counted(*sorted({0, 1, 2} - {place}))
 
 
@@ -115,14 +115,14 @@ def test_a_batch_that_raised_does_not_count(style, fault, place):
 def test_thrown_away_gradients_take_their_passes_along_but_not_the_next(style):
     loop = Loop(style)
     loop.train(1, 2, 3)
-    loop.hooks.keep_passes()
+    loop.hooks.passes.keep()
     loop.train(4, 5, 6)
     loss = loop.model.loss(7)
-    loop.hooks.drop_passes()
+    loop.hooks.passes.drop()
     loop.backward(loss)
     loop.train(8, 9)
-    loop.hooks.keep_passes()
-    loop.hooks.drop_passes()
+    loop.hooks.passes.keep()
+    loop.hooks.passes.drop()
     loop.assert_counted(1, 2, 3, 7, 8, 9)
 
 
@@ -131,7 +131,7 @@ def test_a_dropped_pass_counts_if_another_backward_pass_reaches_it(style):
     loop = Loop(style)
     loss = loop.model.loss(1)
     loop.backward(loss, retain_graph=True)
-    loop.hooks.drop_passes()
+    loop.hooks.passes.drop()
     loop.backward(loss)
     loop.assert_counted(1)
 
@@ -141,7 +141,7 @@ def test_a_pass_before_a_dropped_backward_pass_does_not_count(style):
     loop = Loop(style)
     loop.model.loss(1)
     loop.backward(torch.ones((), requires_grad=True))
-    loop.hooks.drop_passes()
+    loop.hooks.passes.drop()
     loop.assert_counted()
 
 
@@ -149,7 +149,7 @@ def test_a_pass_before_a_dropped_backward_pass_does_not_count(style):
 def test_what_follows_the_last_update_can_be_left_to_the_next_step(style):
     loop = Loop(style)
     loop.train(1, 2)
-    loop.hooks.keep_passes()
+    loop.hooks.passes.keep()
     loop.train(3, 4)
     loss = loop.model.loss(5)
     loop.hooks.end_at_last_update()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from layerscope.diagnostics.readers.class_scores import CrossEntropy
@@ -86,9 +86,9 @@ class Evidence:
     def only(self, selection: Selection) -> "Evidence":
         """Without the layers that are to be ignored, so that no rule can blame them."""
         picked: dict[str, Any] = {
-            key: {name: by_name[name] for name in selection.pick(by_name)}
-            for key in self.__slots__
-            if key != "memory" and isinstance(by_name := getattr(self, key), Mapping)
+            each.name: {name: by_name[name] for name in selection.pick(by_name)}
+            for each in fields(self)
+            if isinstance(by_name := getattr(self, each.name), Mapping) and each.name != "memory"
         }
         # Whether all that is trained is in eval mode still depends on the ignored layers.
         picked["evaluating"] = dict.fromkeys(self.evaluating, "") | picked["evaluating"]

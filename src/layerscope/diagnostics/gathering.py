@@ -33,7 +33,7 @@ from layerscope.readings.updates import Updates
 from layerscope.readings.view import View
 from layerscope.stats.norms import true_norm
 
-_LAYER_READERS: dict[str, type[FunctionReader[Any, Any]]] = {
+_LAYER_READERS: dict[str, type[FunctionReader[Any]]] = {
     "attention_logits_large": AttentionLayers,
     "router_collapse": Routers,
 }

@@ -66,13 +66,13 @@ class ExplodingGradients(Rule):
         self._in_layer, self._largest_loss = Streak(), 0.0
 
     def look(self, evidence: Evidence) -> Suspicion | None:
-        spike, within = self._spike(evidence), self._within_a_layer(evidence)
-        return self._over_depth(evidence) or within or spike
+        norms = _norms_by_depth(evidence)
+        spike, within = self._spike(evidence), self._within_a_layer(evidence, norms)
+        return self._over_depth(evidence, norms) or within or spike
 
-    def _within_a_layer(self, evidence: Evidence) -> Suspicion | None:
+    def _within_a_layer(self, evidence: Evidence, norms: Mapping[str, float]) -> Suspicion | None:
         """As in a recurrent one. A jump alone may be a gate, so the gradient must be huge too."""
         self._largest_loss = max(self._largest_loss, abs(evidence.loss or 0.0))
-        norms = _norms_by_depth(evidence)
         last = next(reversed(list(norms)), "")
         huge = [
             name
@@ -90,8 +90,8 @@ class ExplodingGradients(Rule):
             self._in_layer.lasted(self.thresholds.patience),
         )
 
-    def _over_depth(self, evidence: Evidence) -> Suspicion | None:
-        norms, limit = _norms_by_depth(evidence), self.thresholds.exploding_ratio
+    def _over_depth(self, evidence: Evidence, norms: Mapping[str, float]) -> Suspicion | None:
+        limit = self.thresholds.exploding_ratio
         # Where the signal grows in both directions, every layer's gradient is equally huge.
         layers = dict.fromkeys(map(owner_of, norms))
         peaks = {name: evidence.peaks[name] for name in layers if evidence.peaks.get(name)}

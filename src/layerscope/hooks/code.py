@@ -20,7 +20,7 @@ class _Code(NamedTuple):
 
 def names_used(module: nn.Module) -> frozenset[str]:
     """The attributes and globals that `forward` and its helpers name. `@` counts as "matmul"."""
-    return _read(type(module)).names
+    return _code_of(module).names
 
 
 def calls_compiled_code(module: nn.Module) -> bool:
@@ -28,9 +28,14 @@ def calls_compiled_code(module: nn.Module) -> bool:
     return any(
         compiler.is_compiled(part)
         or compiler.compiled_methods(part)
-        or _read(type(part)).calls_compiled
+        or _code_of(part).calls_compiled
         for part in module.modules()
     )
+
+
+def _code_of(module: nn.Module) -> _Code:
+    kind: type = type(module)
+    return _read(kind)
 
 
 @lru_cache(maxsize=256)

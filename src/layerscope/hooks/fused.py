@@ -46,9 +46,3 @@ class FusableLayer:
         if not (torch.is_grad_enabled() and needs_gradient):
             self.lift()
             self._lifted(self)
-
-
-def fusable_layers(root: nn.Module) -> dict[int, nn.TransformerEncoderLayer]:
-    """By the id of each module that is or lies in such a layer, that layer."""
-    layers = (module for module in root.modules() if isinstance(module, nn.TransformerEncoderLayer))
-    return {id(part): layer for layer in layers for part in layer.modules()}

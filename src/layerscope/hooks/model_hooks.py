@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from layerscope.compat.autograd import untransformed
 from layerscope.compat.compiler import is_compiled, is_wrapper
 from layerscope.hooks.compiled import run_eagerly
-from layerscope.hooks.fused import FusableLayer, fusable_layers
+from layerscope.hooks.fused import FusableLayer
 from layerscope.hooks.handles import Hooks, takes_hooks
 from layerscope.hooks.names import unwrap
 from layerscope.hooks.output_gradients import on_gradient
@@ -32,7 +32,7 @@ class ModelHooks:
     """Puts one hook on each watched module and on each output, however many readers want them.
 
     A reader calls `subscribe`, then `watch` with the modules that it wants, and at the step's end
-    takes what its subscription has heard. Whoever runs the step says what becomes of the passes,
+    takes what its subscription has heard. Whoever runs the step keeps or drops the `passes`,
     and calls `stop_listening` before the readers take theirs, and when a step is given up.
 
     Args:
@@ -43,7 +43,7 @@ class ModelHooks:
         self.is_listening = True
         self._model = unwrap(model)
         self._root = model if root is None else root
-        self._passes = Passes(self._model, unwrap(self._root))
+        self.passes = Passes(self._model, unwrap(self._root))
         self._hooks = Hooks(live=True)
         # By module id, who wants its output, and whether the gradient too.
         self._watchers: dict[int, dict[_Watcher, bool]] = {}
@@ -52,24 +52,9 @@ class ModelHooks:
         self._fusable: dict[int, FusableLayer] = {}
         self._lifted: list[FusableLayer] = []
 
-    def backward_ended(self) -> None:
-        """A top-level `backward()` has returned or raised. Later calls belong to a new pass."""
-        self._passes.backward_ended()
-
-    def keep_passes(self) -> None:
-        """An optimizer is about to use the gradients, so the passes so far count for good."""
-        self._passes.keep()
-
-    def drop_passes(self) -> None:
-        """The gradients since `keep_passes` are thrown away, so their passes do not count.
-
-        Calls that have come since the last backward pass still do.
-        """
-        self._passes.drop()
-
     def end_at_last_update(self) -> None:
-        """The step is ending, and all that came since `keep_passes` belongs to the next."""
-        self._passes.drop_all_but_kept()
+        """The step is ending, and all that came since `passes.keep` belongs to the next."""
+        self.passes.drop_all_but_kept()
         self.stop_listening()
 
     def stop_listening(self) -> None:
@@ -87,7 +72,7 @@ class ModelHooks:
         self, new_listener: Callable[[], L], absorb: Callable[[L, L], None] | None = None
     ) -> Subscription[L]:
         """`new_listener` is called for each pass that may turn out to be a training pass."""
-        return Subscription(self._passes, new_listener, absorb)
+        return Subscription(self.passes, new_listener, absorb)
 
     def watch(
         self,
@@ -128,8 +113,8 @@ class ModelHooks:
 
     def see(self, subscription: Subscription[Any], name: str, value: Any, gradients: bool) -> None:
         """Treat `value` as what a module called `name` has just returned, also after the stop."""
-        if (current := self._passes.of_call(name)) is not None:
-            if not self._passes.is_rerun():
+        if (current := self.passes.of_call(name)) is not None:
+            if not self.passes.is_rerun():
                 subscription.output(current, name, (), value)
             wanted = [(subscription, name)] if gradients else []
             subscription.guarded(self._hook_gradients, current, value, wanted)
@@ -150,7 +135,7 @@ class ModelHooks:
             if id(top) not in self._eager:
                 self._eager.add(id(top))
                 whole = any(part is self._model for part in top.modules())
-                run_eagerly(self._hooks, top, partial(self._passes.may_count, whole_model=whole))
+                run_eagerly(self._hooks, top, partial(self.passes.may_count, whole_model=whole))
         return None
 
     def _hook_output(
@@ -181,13 +166,13 @@ class ModelHooks:
 
     def _arrived(self, reached: Pass, wanted: list[_Watcher], path: Path, gradient: Tensor) -> None:
         if self.is_listening:
-            self._passes.confirm(reached)
+            self.passes.confirm(reached)
             for subscription, name in wanted:
                 subscription.gradient(reached, name, path, gradient)
 
     def _runs_fused(self, lifted: FusableLayer) -> None:
         self._lifted.append(lifted)
-        if self._passes.may_count(whole_model=False):
+        if self.passes.may_count(whole_model=False):
             for part in lifted.layer.modules():
                 for subscription, name in self._watchers.get(id(part), ()):
                     subscription.obstacles[name] = FUSED
@@ -197,34 +182,34 @@ class ModelHooks:
             self._lifted.pop().restore()
 
     def _entered(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        self._passes.enter()
+        self.passes.enter()
         for subscription in self._told_of_calls:
             if subscription.on_inputs is not None:
                 subscription.guarded(subscription.on_inputs, args, kwargs)
-        if self._passes.inside is not None:
+        if self.passes.inside is not None:
             self._restore_lifted()
 
     def _withdraw(self, *_: Any) -> None:
         """Between graphs, torch compiles a layer only if it has a hook, which changes its bits."""
-        if self._passes.inside is not None:
+        if self.passes.inside is not None:
             for watchers in self._watchers.values():
                 for subscription, name in watchers:
                     subscription.obstacles[name] = WITHDRAWN
-            self._passes.leave(raised=True)
+            self.passes.leave(raised=True)
             self.end_at_last_update()
 
     def _returned(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if _has_raised(output):
-            self._passes.part_raised()
+            self.passes.part_raised()
             return
-        if self._lifted and self._passes.may_count(whole_model=False):
+        if self._lifted and self.passes.may_count(whole_model=False):
             self._restore_lifted()
         self._show(module, inputs, output)
 
     def _left(self, model: nn.Module, inputs: Any, output: Any) -> None:
         if output is not None:
             self._show(model, inputs, output)
-        self._passes.leave(raised=_has_raised(output))
+        self.passes.leave(raised=_has_raised(output))
 
     def _show(self, module: nn.Module, inputs: Any, output: Any) -> None:
         watchers = self._watchers.get(id(module))
@@ -235,11 +220,11 @@ class ModelHooks:
         self, module: nn.Module, inputs: Any, output: Any, watchers: dict[_Watcher, bool]
     ) -> None:
         # A recurrent cell is called many times in a pass, but only at first on data alone.
-        given = () if self._passes.inside else tensors_in(inputs)
+        given = () if self.passes.inside else tensors_in(inputs)
         opener = id(module), any(tensor.requires_grad for _, tensor in given)
-        if (current := self._passes.of_call(id(module), opener)) is None:
+        if (current := self.passes.of_call(id(module), opener)) is None:
             return
-        if not self._passes.is_rerun():
+        if not self.passes.is_rerun():
             for subscription, name in watchers:
                 subscription.output(current, name, inputs, output)
         self._hook_gradients(current, output, [each for each in watchers if watchers[each]])
@@ -258,10 +243,12 @@ class _Enclosures:
     """By module id, what lies around a module that keeps a plain hook from working."""
 
     def __init__(self, root: nn.Module) -> None:
-        self.fusable = fusable_layers(root)
+        self.fusable: dict[int, nn.TransformerEncoderLayer] = {}
         self.compiled: dict[int, list[nn.Module]] = {}
         self.replicated: set[int] = set()
         for module in root.modules():
+            if isinstance(module, nn.TransformerEncoderLayer):
+                self.fusable.update(dict.fromkeys(map(id, module.modules()), module))
             if is_compiled(module):
                 for part in module.modules():
                     # The wrapper's own hooks run outside the compiled call.

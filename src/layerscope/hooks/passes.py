@@ -161,6 +161,7 @@ class Passes:
             one.calls.clear()
 
     def backward_ended(self) -> None:
+        """A top-level `backward()` has returned or raised. Later calls belong to a new pass."""
         self._close()
         self._in_backward = None
         for one in self._candidates.values():
@@ -168,11 +169,16 @@ class Passes:
                 one.stage = "spent"
 
     def keep(self) -> None:
+        """An optimizer is about to use the gradients, so the passes so far count for good."""
         self._close()
         for one in self._candidates.values():
             one.stage = "kept"
 
     def drop(self) -> None:
+        """The gradients since `keep` are thrown away, so their passes do not count.
+
+        Calls that have come since the last backward pass still do.
+        """
         self._candidates = {n: one for n, one in self._candidates.items() if one.stage != "spent"}
 
     def drop_all_but_kept(self) -> None:

@@ -32,7 +32,7 @@ class _LayerProbe(FilteredProbe):
         exclude: Globs for layers to leave out.
     """
 
-    reader: ClassVar[type[FunctionReader[Any, Any]]]
+    reader: ClassVar[type[FunctionReader[Any]]]
     first_tag: ClassVar[str]
 
     def claims(self, model: nn.Module) -> set[str]:

@@ -17,6 +17,7 @@ from layerscope.hooks.functions import CallListener
 from layerscope.readings import logits
 from layerscope.readings.functions import FunctionReader
 from layerscope.readings.ranks import Largest, Sum, Tree
+from layerscope.stats.rows import Floats
 
 MASKED = -9e3
 """A query whose logits are all below this has no key to attend to. Masks add -1e4 or less."""
@@ -34,11 +35,11 @@ class Attention(NamedTuple):
 
 
 class _AttentionListener(CallListener):
+    """A call's tally is the largest logit, the rows' summed entropy, and their number."""
+
     def __init__(self, reader: "AttentionLayers") -> None:
         super().__init__()
         self.reader = reader
-        # By module: the largest logit, the rows' summed entropy, and their number.
-        self.tallies: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
         self._product_rows: dict[str, set[int]] = defaultdict(set)
 
     def called(
@@ -89,7 +90,7 @@ class _AttentionListener(CallListener):
             self.tallies[name].append((peak, weight * entropy, weight * kept.sum()))
 
 
-class AttentionLayers(FunctionReader[_AttentionListener, Attention]):
+class AttentionLayers(FunctionReader[Attention]):
     name = "attention"
     functions = _PRODUCTS | {_DOT_PRODUCT, _MULTI_HEAD, "softmax"}
     layer = "attention layer"
@@ -112,16 +113,8 @@ class AttentionLayers(FunctionReader[_AttentionListener, Attention]):
         """The layers share their causal mask, which takes several launches to make."""
         return lru_cache(maxsize=2)(logits.future_of)
 
-    def tallies(self, passes: list[_AttentionListener]) -> Tree:
-        calls: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
-        for heard in passes:
-            for name, tallies in heard.tallies.items():
-                calls[name] += tallies
-        tables = {name: np.array(tallies, np.float64) for name, tallies in calls.items()}
-        return {
-            name: {"peak": Largest(table[:, 0].max()), "sums": Sum(table[:, 1:].sum(0))}
-            for name, table in tables.items()
-        }
+    def tally(self, calls: Floats) -> Tree:
+        return {"peak": Largest(calls[:, 0].max()), "sums": Sum(calls[:, 1:].sum(0))}
 
     def readings(self, tallies: Tree) -> dict[str, Attention]:
         return {

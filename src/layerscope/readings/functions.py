@@ -1,10 +1,11 @@
 """`FunctionReader`: a reading that is made from the torch functions which some modules call."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from layerscope.compat.autograd import untransformed
@@ -16,8 +17,8 @@ from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import NamedReader
 from layerscope.readings.step import Step
 from layerscope.stats import OnDevice, is_plain
+from layerscope.stats.rows import Floats
 
-L = TypeVar("L", bound=CallListener)
 T = TypeVar("T")
 
 NOT_CALLED = "no training call was seen, as happens to an unused layer or in a compiled function"
@@ -30,7 +31,7 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     return {name or own_name: module for name, module in modules.items()}
 
 
-class FunctionReader(NamedReader[T], Generic[L, T]):
+class FunctionReader(NamedReader[T]):
     """All calls, in all training passes of the step and on all ranks, count together.
 
     Attributes:
@@ -43,7 +44,7 @@ class FunctionReader(NamedReader[T], Generic[L, T]):
     """What messages call such a module."""
     nothing_found: ClassVar[str]
     """Why a module that was looked into has no reading."""
-    listener: Callable[[Any], L]
+    listener: Callable[[Any], CallListener]
     """Hears one pass. It starts work on the device, and leaves the rest to `later`."""
 
     def __init__(self, step: Step) -> None:
@@ -99,8 +100,8 @@ class FunctionReader(NamedReader[T], Generic[L, T]):
         self._started.append((take, list(map(OnDevice, results))))
         self._take(wait=False)
 
-    def tallies(self, passes: list[L]) -> Tree:
-        """What `passes` have heard, in the form in which it is merged over the ranks."""
+    def tally(self, calls: Floats) -> Any:
+        """One key's rows from all passes, in the form in which they are merged over the ranks."""
         raise NotImplementedError
 
     def readings(self, tallies: Tree) -> dict[str, T]:
@@ -109,8 +110,12 @@ class FunctionReader(NamedReader[T], Generic[L, T]):
     def conclude(self) -> Tree:
         passes = self._subscription.take()
         self._take(wait=True)
+        calls: dict[Any, list[Any]] = defaultdict(list)
+        for heard in passes:
+            for key, rows in heard.tallies.items():
+                calls[key] += rows
         return {
-            "tallies": self.tallies(passes),
+            "tallies": {key: self.tally(np.array(rows, np.float64)) for key, rows in calls.items()},
             "obstacles": self._subscription.obstacles,
             "opened": dict.fromkeys(name for heard in passes for name in heard.opened),
         }

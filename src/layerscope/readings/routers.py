@@ -15,6 +15,7 @@ from layerscope.hooks.code import names_used
 from layerscope.hooks.functions import CallListener
 from layerscope.readings.functions import FunctionReader, dense
 from layerscope.readings.ranks import Sum, Tree
+from layerscope.stats.rows import Floats
 
 _CHOICES = frozenset({"topk", "argmax", "max"})
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
@@ -85,7 +86,6 @@ class _RouterListener(CallListener):
     def __init__(self, reader: "Routers") -> None:
         super().__init__()
         self.reader = reader
-        self.tallies: dict[tuple[str, int], NDArray[np.int64]] = {}
         self._latest: dict[str, str] = {}  # by the module that chooses, the router that has run
         self._choices: dict[str, _Choice] = {}
 
@@ -119,11 +119,10 @@ class _RouterListener(CallListener):
             self._latest[place] = name
 
     def _add(self, name: str, tokens: int, counts: NDArray[np.int64]) -> None:
-        key = name, len(counts)
-        self.tallies[key] = self.tallies.get(key, 0) + np.append(counts, tokens)
+        self.tallies[name, len(counts)].append(np.append(counts, tokens))
 
 
-class Routers(FunctionReader[_RouterListener, Load]):
+class Routers(FunctionReader[Load]):
     name = "routers"
     functions = _CHOICES
     layer = "router"
@@ -144,12 +143,8 @@ class Routers(FunctionReader[_RouterListener, Load]):
         own, callers = names_used(self.modules[name]), names_used(self.modules[caller])
         return name if "topk" in own or (_CHOICES & own and "topk" not in callers) else caller
 
-    def tallies(self, passes: list[_RouterListener]) -> Tree:
-        whole: dict[tuple[str, int], Any] = {}
-        for heard in passes:
-            for key, counts in heard.tallies.items():
-                whole[key] = whole.get(key, 0) + counts
-        return {key: Sum(counts) for key, counts in whole.items()}
+    def tally(self, calls: Floats) -> Sum:
+        return Sum(calls.sum(0))
 
     def readings(self, tallies: Tree) -> dict[str, Load]:
         return {

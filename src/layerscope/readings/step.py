@@ -148,7 +148,7 @@ class Step:
     def before_backward(self, were_cleared: bool, *, is_first: bool) -> None:
         """`were_cleared` says that the loop has thrown the earlier passes' gradients away."""
         if were_cleared:
-            self.hooks.drop_passes()
+            self.hooks.passes.drop()
         if is_first and not self.target.sharded:  # FSDP has other parameters in place by now
             self._parameters = None  # lazy modules have made theirs
             self._each_reader(lambda reader: reader.before_backward())
@@ -156,9 +156,9 @@ class Step:
                 self._summarize("before_backward", (), weights=True)
 
     def backward_ended(self, *, has_raised: bool) -> None:
-        self.hooks.backward_ended()
+        self.hooks.passes.backward_ended()
         if has_raised:
-            self.hooks.drop_passes()
+            self.hooks.passes.drop()
 
     def after_backward(self, readings: Sequence[Reading]) -> None:
         is_early = not (self.target.sharded and self.target.optimizers)
@@ -169,7 +169,7 @@ class Step:
         self._summarize("before_clipping", readings, weights=False)
 
     def before_update(self, optimizer: Optimizer, readings: Sequence[Reading]) -> None:
-        self.hooks.keep_passes()
+        self.hooks.passes.keep()
         self._summarize("before_update", readings, weights=True)
         if optimizer not in self._updated:
             self._updated.add(optimizer)

@@ -50,22 +50,19 @@ class Successors:
     The marks are in the nodes' own `metadata`, so nothing here keeps a graph alive.
     """
 
-    def __init__(self) -> None:
-        self._key = object()
-
     def mark(self, name: str, output: Tensor) -> None:
         node: Any = output.grad_fn  # torch's stub takes `metadata` for a method
         if node is not None:
-            node.metadata[self._key] = name
+            node.metadata[self] = name
 
     def before(self, inputs: Iterable[Tensor]) -> Iterator[tuple[str, Nonlinearity]]:
         """The marked layers, each with its function, in the part of the graph not yet walked."""
         nodes: list[Any] = [tensor.grad_fn for tensor in inputs]
         while nodes:
             node = nodes.pop()
-            if node is None or not node.next_functions or self._key in node.metadata:
+            if node is None or not node.next_functions or self in node.metadata:
                 continue
-            node.metadata[self._key] = None
+            node.metadata[self] = None
             nodes += [source for source, _ in node.next_functions]
             function = _BY_NODE.get(node.name().partition("Backward")[0])
             if function is not None and (layer := self._layer_before(node)) is not None:
@@ -73,7 +70,7 @@ class Successors:
 
     def _layer_before(self, node: Any) -> str | None:
         while (node := node.next_functions[0][0]) is not None and node.next_functions:
-            layer = node.metadata.get(self._key)
+            layer = node.metadata.get(self)
             if layer is not None or not _KEEPS_VALUES.match(node.name()):
                 return layer
         return None
