@@ -101,9 +101,12 @@ def test_what_a_late_shard_is_missing_from_is_not_passed_off_as_whole(ranks, tru
     assert_gradients(result["sink"], truths, rel=1e-4)  # those were merged before it was late
 
 
-def test_uneven_batches_under_join_cost_three_meetings_and_no_timeout(ranks):
+def test_uneven_batches_under_join_cost_ever_fewer_meetings_and_no_timeout(ranks):
     results = ranks("join")
-    assert [(r["error"], r["missed"]) for r in results] == [(None, 3)] * len(results)
+    # Rank 0 has six steps, and the others twelve. They try in the steps 2, 3, 4, 6 and 9.
+    assert [(r["error"], r["missed"]) for r in results] == [(None, 3)] + [(None, 5)] * len(
+        results[1:]
+    )
     sink, (warning,) = results[0]["sink"], results[0]["warnings"]
     assert "different numbers of batches" in warning
     assert "After step 4, records cover only the batches of rank 0" in sink.notes()

@@ -1,4 +1,4 @@
-"""Every step's numbers are whole over the ranks, with no exchange in a step that is not sampled."""
+"""Every step's numbers are whole over the ranks, and are written within a few steps."""
 
 from pathlib import Path
 
@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from tests.support.two_ranks import batches, launch, loss_of, network, sgd
+
+TAGS = ("steps/loss", "steps/gradient_norm", "steps/weight_norm")
+WRAPPED = ["ddp", "fsdp1", "fsdp2"]
 
 
 def one_process():
@@ -22,14 +25,61 @@ def one_process():
     return [dict(enumerate(column)) for column in zip(*truths, strict=True)]
 
 
-def test_replicas_and_shards_give_the_numbers_of_one_process(tmp_path):
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torchrun")
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     script = Path(__file__).with_name("steps_ranks.py")
-    launch(tmp_path, "-m", "torch.distributed.run", "--nproc-per-node=2", *local, script)
-    sound, sick = torch.load(tmp_path / "found.pt")
+    launch(folder, "-m", "torch.distributed.run", "--nproc-per-node=2", *local, script)
+    return torch.load(folder / "found.pt", weights_only=False)
 
-    for found, merging, findings in sound:
-        for values, truth in zip(found.values(), one_process(), strict=True):
-            assert values == pytest.approx(truth, 1e-5)
-        assert (merging, findings) == ([0, 4, 8], [])  # the last is the run's end
-    assert sick == [[("non_finite", "input", step)] for step in (2, 6)] * len(sound)
+
+@pytest.mark.parametrize(
+    ("case", "written"),
+    [
+        *((case, [1, 1, 1, 1, 5, 5, 5, 5]) for case in WRAPPED),
+        ("slow steps", [1, 2, 3, 4, 5, 6, 7, 8]),
+        ("slow device", [1, 1, 1, 1, 4, 4, 4, 4]),
+        ("slow results", [1, 2, 3, 4, 5, 6, 7, 8]),
+    ],
+)
+def test_replicas_and_shards_soon_give_the_numbers_of_one_process(found, case, written):
+    result = found[case]
+    for tag, truth in zip(TAGS, one_process(), strict=True):
+        assert result["sink"].scalars(tag) == pytest.approx(truth, 1e-5)
+    assert (result["written"], result["warnings"]) == (written, [])
+
+
+@pytest.mark.parametrize(
+    ("case", "where"),
+    [
+        *(((name, "input", step), "input") for name in WRAPPED for step in (2, 6)),
+        (("ddp", "loss", 2), "loss"),
+        (("ddp", "loss", 4), "loss"),
+        (("ddp", "weight", 2), "2.bias"),
+    ],
+)
+def test_a_nan_on_one_rank_is_named_with_its_rank_within_a_few_steps(found, case, where):
+    (finding,) = found[case]["findings"]
+    assert (finding.kind, finding.where, finding.step) == ("non_finite", where, case[2])
+    assert "on rank 1" in finding.message
+    assert found[case]["known"][4] == (case[2] <= 4)
+
+
+def test_the_ranks_stop_together_at_their_next_meeting(found):
+    assert len(found["stop"]["written"]) == 5
+
+
+def test_after_a_miss_between_samples_the_steps_wait_for_the_next_sample(found):
+    result = found["late between samples"]
+    assert (result["written"], result["warnings"]) == ([1] * 9 + [10] * 4 + [14] * 3, [])
+    losses = result["sink"].scalars("steps/loss")
+    assert {step: losses[step] for step in range(8)} == pytest.approx(one_process()[0], 1e-5)
+
+
+def test_ranks_that_have_missed_three_samples_pause_and_then_meet_again(found):
+    result = found["late in samples"]
+    losses, truth = result["sink"].scalars("steps/loss"), one_process()[0]
+    assert [x for x in truth if losses[x] == pytest.approx(truth[x], 1e-5)] == [0, 5, 6, 7]
+    (warning,) = result["warnings"]
+    assert "At step 1 another rank did not come in time" in warning

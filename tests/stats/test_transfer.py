@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+import layerscope
 from layerscope.stats import OnDevice, number, transfer
 from tests.support.kernels import Waits
+from tests.support.memory_sink import MemorySink
 
 
 class Stream:
@@ -40,6 +42,7 @@ def stream(monkeypatch):
     stream = Stream()
     queue = transfer._Queue(stream, torch.device("cuda"))
     monkeypatch.setattr(transfer, "_queue_for", lambda tensor: queue)
+    monkeypatch.setattr(transfer, "_QUEUES", {"cuda": queue})
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     return stream
 
@@ -68,6 +71,27 @@ def test_what_does_not_fit_is_sent_ahead_and_one_wait_serves_all(stream):
     assert (results[3].numpy()[0], stream.waits) == (3, 0)
     assert [np.unique(result.numpy()).item() for result in results] == list(range(10))
     assert stream.waits == 1
+
+
+def test_after_a_crash_a_stuck_device_is_given_up(stream, monkeypatch):
+    monkeypatch.setattr(transfer, "CRASH_SECONDS", 0.05)
+    model, sink = torch.nn.Linear(2, 1), MemorySink()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def train():
+        with layerscope.watch(model, optimizer, layerscope.probes.StepRecorder(), sink) as monitor:
+            for step in range(5):
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+                monitor.step()
+                if step == 2:
+                    stream.done = stream.events  # and no further
+            monkeypatch.setattr(Event, "synchronize", lambda event: pytest.fail("it would hang"))
+            raise KeyError("the user's own")
+
+    with pytest.warns(match="device has not answered"), pytest.raises(KeyError, match="own"):
+        train()
+    assert sink.steps("steps/loss") == [0, 1, 2]
 
 
 def test_a_result_that_nobody_holds_is_not_sent(stream):

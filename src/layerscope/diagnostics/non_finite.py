@@ -81,14 +81,17 @@ class NonFinite(Rule):
             return None
         is_in_weight = found.where in _spoilt(evidence.weight_norms)
         if not is_in_weight and (new := sorted(inputs - self._routine)):
-            seen = f"the batch's tensor {new[0][0]} holds {new[0][1]}{values.place()}"
+            path, what = new[0]
+            seen = f"the batch's tensor {path} holds {what}{_at(values, f'input {path}')}"
             return Suspicion("input", f"{seen} before the model has touched it. {_DATA}")
         spoilt = _spoilt(evidence.gradient_norms)
         is_partly_finite = 0 < len(spoilt) < len(evidence.gradient_norms)
         if is_in_weight or (is_partly_finite and math.isfinite(values.loss or 0.0)):
-            return replace(found, message=f"{found.message}{_in_batch(values)}")
+            ranks = values.spoilt_on.get("weights" if is_in_weight else "gradients")
+            seen = f" It shows{ranks}." * bool(ranks)
+            return replace(found, message=f"{found.message}{seen}{_in_batch(values)}")
         self._unplaced = _unplaced(self.run.recent, self.run.rates, self._context(evidence))
-        return None
+        return self.conclude() if values.spoilt_on else None  # ranks sample no further step
 
     def conclude(self) -> Suspicion | None:
         found, self._unplaced = self._unplaced, None
@@ -138,7 +141,7 @@ class NonFinite(Rule):
         )
         if has_bad_loss or has_bad_output:
             found = (self._in_forward(evidence, path) for path in evidence.non_finite)
-            return next(filter(None, found), None) or _in_loss(evidence)
+            return next(filter(None, found), None) or _in_loss(evidence, self.run.recent)
         return (
             _in_backward(evidence, gradients, self._context(evidence))
             if self._is_fault(evidence)
@@ -236,18 +239,21 @@ def _on(path: NonFinitePath) -> str:
     return "" if path.rank is None else f" on rank {path.rank}"
 
 
-def _in_loss(evidence: Evidence) -> Suspicion:
+def _at(values: StepValues, what: str) -> str:
+    return values.spoilt_on.get(what, "") + values.place()
+
+
+def _in_loss(evidence: Evidence, recent: Sequence[StepValues]) -> Suspicion:
+    ranks = (each.spoilt_on.get("loss", "") for each in recent if each.step == evidence.step)
+    seen = f"the loss is {evidence.loss}{next(ranks, '')}"
     if not evidence.called:
         return Suspicion(
             "model",
-            f"the loss is {evidence.loss}, and hooks do not see into this model. Check the batch, "
+            f"{seen}, and hooks do not see into this model. Check the batch, "
             "or run without torch.compile or TorchScript to get the module.",
         )
     outputs = "" if evidence.non_finite else ", though the model's outputs are finite"
-    return Suspicion(
-        "loss",
-        f"the loss is {evidence.loss}{outputs}. {_LOSS}",
-    )
+    return Suspicion("loss", f"{seen}{outputs}. {_LOSS}")
 
 
 def _unplaced(recent: Sequence[StepValues], rates: Rates, context: str) -> Suspicion:
@@ -256,7 +262,7 @@ def _unplaced(recent: Sequence[StepValues], rates: Rates, context: str) -> Suspi
     before = "the trained weights" if values.has_frozen else "the weights"
     before += " and the batch" * bool(values.input_norms)
     if values.by_name(values.gradient_norms) and np.isfinite(values.gradient_norms).all():
-        seen = f"the loss is {values.loss}{values.place()}, though the gradients are finite."
+        seen = f"the loss is {values.loss}{_at(values, 'loss')}, though the gradients are finite."
         return Suspicion("loss", f"{seen} {_LOSS}", at=values)
     if values.loss is None:
         where, seen = "", "gradients are not finite"
@@ -267,10 +273,11 @@ def _unplaced(recent: Sequence[StepValues], rates: Rates, context: str) -> Suspi
     else:
         where, seen = "loss", f"the loss is {values.loss}"
         source = "the targets, the forward pass or the loss"
+    seen += _at(values, "gradients" if math.isfinite(values.loss or 0.0) else "loss")
     lead = lead_of(list(recent)[:-1], values.steps_done, rates)
     return Suspicion(
         where,
-        f"{context}{seen}{values.place()}, though {before} were finite, so it came from {source}. "
+        f"{context}{seen}, though {before} were finite, so it came from {source}. "
         f"{f'{lead.sentence} ' * bool(lead.cause)}The step was not sampled, so the layer is not "
         f"known: {_TRACE} to get it.",
         at=values,

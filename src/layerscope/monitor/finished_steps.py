@@ -9,8 +9,7 @@ import torch
 from layerscope.monitor.attachments import AttachedProbe
 from layerscope.probes.base import Probe
 from layerscope.readings.norms import StepNorms
-from layerscope.readings.ranks import Ranks, Tree
-from layerscope.readings.reader import Reader
+from layerscope.readings.ranks import Alone, Largest, Ranks
 from layerscope.readings.step_values import StepValues, as_tree, take_account, take_merged
 from layerscope.readings.target import Target
 from layerscope.readings.window import Window
@@ -24,7 +23,7 @@ _NO_LOSS = (
 
 
 class FinishedSteps:
-    """With other ranks there, the steps wait for the next exchange that is due anyway."""
+    """With other ranks there, the steps wait for the next meeting."""
 
     def __init__(self, target: Target, probes: Sequence[AttachedProbe], ranks: Ranks) -> None:
         self._target, self._probes, self._ranks = target, probes, ranks
@@ -38,40 +37,47 @@ class FinishedSteps:
     def clear(self) -> None:
         self._waiting.clear()
 
-    def conclude(self) -> Tree:
-        """Wait for all steps so far, and return what the ranks must merge of them."""
-        self._take(wait=True)
-        return as_tree(self._ready, self._target.sharded)
+    def take(self, *, wait: bool) -> None:
+        """Read the steps that have come off the device; with `wait`, all of them."""
+        if not wait:
+            send_queued(may_wait=len(self._waiting) >= _MOST_WAITING)
+        while self._waiting:
+            values, window, norms = self._waiting[0]
+            if not ((window.has_arrived and norms.has_arrived(window.gradients)) or wait):
+                return
+            self._waiting.popleft()
+            account = window.read()
+            take_account(values, account)
+            norms.fill(values, window.gradients, account)
+            self._ready.append(values)
 
-    def merge(self, whole: Tree) -> None:
-        ranks = self._ranks.size if self._ranks.size > 1 else self._target.world_size
-        for values in self._ready:
-            take_merged(values, whole[values.steps_done], ranks)
-
-    def arrived(self, *, wait: bool, is_merged: bool = False) -> list[StepValues]:
-        """The steps that are ready for the probes; with `wait`, all of them."""
-        self._take(wait=wait)
-        if not is_merged and self._ranks.may_have_peers:
+    def merged(self, peers: Alone | None) -> list[StepValues]:
+        """The steps that are ready for the probes. `peers` is None if no meeting was due."""
+        if peers is None and self._ranks.expects_peers:
             return []
-        if not is_merged and self._target.sharded:
-            self.merge(as_tree(self._ready, sharded=True))
-        steps, self._ready = self._ready, []
+        steps, target, peers = self._ready, self._target, peers or Alone()
+        if peers.size > 1 or target.sharded:
+            mine = {"under way": Largest(len(self._waiting)), **as_tree(steps, target)}
+            whole = peers.merge(mine)
+            # The latest steps wait for the rank whose device is furthest behind.
+            steps = steps[: max(0, len(steps) + len(self._waiting) - int(whole["under way"].value))]
+            for values in steps:
+                take_merged(values, whole[values.steps_done], target)
+        self._ready = self._ready[len(steps) :]
         return steps
 
-    def last(self, *, failed: bool) -> list[StepValues]:
-        """At the run's end. After a crash, the other ranks cannot be counted on."""
-        if self._ranks.may_have_peers and (self._waiting or self._ready):
-            tree, peers = self.conclude(), None
-            if not failed and torch.distributed.is_initialized():
+    def meet_at_end(self) -> Alone:
+        """After a crash, the other ranks cannot be counted on."""
+        peers = Alone()
+        if self._ranks.expects_peers and self._ready:
+            if not self._target.state.has_failed and torch.distributed.is_initialized():
                 peers = self._ranks.meet("finish", scheduled=False)
-            self.merge(tree if peers is None else peers.merge(tree))
-            if peers is None or peers.size == 1:
+            if peers.size == 1:
                 self._target.note(
                     f"From step {self._ready[0].step} on, steps/loss covers only the batches "
                     f"of rank {self._target.rank}: the ranks did not meet at the run's end."
                 )
-            return self.arrived(wait=True, is_merged=True)
-        return self.arrived(wait=True)
+        return peers
 
     def hand_on(self, steps: Sequence[StepValues]) -> None:
         """Those that asked come last, since the others may point them to a step, or raise."""
@@ -94,29 +100,3 @@ class FinishedSteps:
                 if values.loss is None and self._target.rank == 0:
                     print(f"layerscope: {_NO_LOSS}", file=sys.stderr)
                 return
-
-    def _take(self, *, wait: bool) -> None:
-        if not wait:
-            send_queued(may_wait=len(self._waiting) >= _MOST_WAITING)
-        while self._waiting:
-            values, window, norms = self._waiting[0]
-            if not (wait or (window.has_arrived and norms.has_arrived(window.gradients))):
-                return
-            self._waiting.popleft()
-            account = window.read()
-            take_account(values, account)
-            norms.fill(values, window.gradients, account)
-            self._ready.append(values)
-
-
-class StepsToMerge(Reader):
-    """Has the finished `steps` take part in a sampled step's one wait and one exchange."""
-
-    name = "every step"
-    steps: FinishedSteps
-
-    def conclude(self) -> Tree:
-        return self.steps.conclude()
-
-    def merge(self, whole: Tree) -> None:
-        self.steps.merge(whole)

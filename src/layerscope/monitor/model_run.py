@@ -2,8 +2,8 @@
 
 import threading
 import zlib
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from layerscope.hooks.training_calls import before_training_calls
 from layerscope.monitor.attachments import AttachedModel, AttachedProbe
 from layerscope.monitor.clock import Clock
 from layerscope.monitor.example_feed import ExampleFeed
-from layerscope.monitor.finished_steps import FinishedSteps, StepsToMerge
+from layerscope.monitor.finished_steps import FinishedSteps
 from layerscope.probes.base import StepProbe
 from layerscope.probes.tracked import TrackedTensors
 from layerscope.readings.moments import Moments
@@ -252,9 +252,9 @@ class ModelRun:
             self._queue_values()
             if step is not None:
                 return self._measure(step, readings, is_late)
-            self.show_steps(wait=False)
-            if not self._ranks.may_have_peers:
-                self.stop_agreed = target.wishes.stop
+            self._take_steps(wait=False)
+            with self._meeting(self._ranks.meet_if_due()):
+                pass
             return None
         finally:
             self._drop_step()
@@ -276,7 +276,8 @@ class ModelRun:
         try:
             if moment != "end_epoch":
                 state.has_ended, state.has_failed = True, moment == "crash"
-                self._show_last_steps()
+                self._take_steps(wait=True)
+                self._hand_on(self._finished.meet_at_end())
             if moment == "finish" or (moment == "end_epoch" and not self._sampler.is_first):
                 for attached in self.probes:
                     attached.run(target, lambda probe: getattr(probe, moment)(target))
@@ -368,36 +369,45 @@ class ModelRun:
         self._moments.see_inputs({**dict(enumerate(args)), **kwargs})
 
     def _measure(self, step: Step, readings: Sequence[Reading], is_late: bool) -> float | None:
-        is_merged = self._ranks.may_have_peers and self._is_scheduled()
-        if is_merged and self._askers:
-            step.reader(StepsToMerge).steps = self._finished
         step.end(self.window, readings, is_late=is_late)
         if self._is_on_schedule():
             self._sampler.note_idle(step.idle, self._due, alone=not self.window.updated)
         for (device, _), note in list(placement.ACCELERATORS.notes.items()):
             if any(parameter.device == device for parameter in step.parameters().values()):
                 self.target.note(note)
-        try:
-            self.show_steps(wait=True, is_merged=is_merged)
+        self._take_steps(wait=True)
+        with self._meeting(step.peers if self._is_scheduled() else self._ranks.meet_if_due()):
             for each in self._due:
                 each.run(self.target, lambda probe: probe.measure(step))
-        finally:  # also where a probe raises, since the other ranks are waiting
-            self._agree_on_stop(step)
         return step.loss
 
-    def show_steps(self, *, wait: bool, is_merged: bool = False) -> None:
-        steps: list[StepValues] = []
-        if self._askers:
-            with self._guard_of_askers("Reading every step"):
-                steps = self._finished.arrived(wait=wait, is_merged=is_merged)
-        if steps:
-            self._finished.hand_on(steps)
+    @contextmanager
+    def _meeting(self, peers: Alone | None) -> Iterator[None]:
+        """Show the probes the steps, merged with `peers`. Afterwards, agree on whether to stop."""
+        try:
+            self._hand_on(peers)
+            yield
+        finally:  # also where a probe raises, since the other ranks are waiting
+            if peers is not None and peers.size > 1:
+                self.stop_agreed = self._ranks.agree(self.target.wishes.stop)
+            elif not self._ranks.expects_peers:  # else one rank must not stop alone
+                self.stop_agreed = self.target.wishes.stop
 
-    def _show_last_steps(self) -> None:
-        steps: list[StepValues] = []
+    def show_steps(self) -> None:
+        """Wait for all steps so far. With other ranks there, they still wait for a meeting."""
+        self._take_steps(wait=True)
+        self._hand_on(None)
+
+    def _take_steps(self, *, wait: bool) -> None:
         if self._askers:
             with self._guard_of_askers("Reading every step"):
-                steps = self._finished.last(failed=self.target.state.has_failed)
+                self._finished.take(wait=wait)
+
+    def _hand_on(self, peers: Alone | None) -> None:
+        steps: list[StepValues] = []
+        with self._guard_of_askers("Reading every step"):
+            steps = self._finished.merged(peers)
+        if steps or (self._askers and self.target.has_ended):
             self._finished.hand_on(steps)
 
     def _note_askers(self) -> None:
@@ -458,13 +468,6 @@ class ModelRun:
         if is_scheduled or self.target.sharded:
             return self._ranks.meet(moment, scheduled=is_scheduled)
         return Alone()
-
-    def _agree_on_stop(self, step: Step) -> None:
-        """One rank must not stop alone, so its wish waits for a step in which the ranks meet."""
-        if not self._ranks.may_have_peers:
-            self.stop_agreed = self.target.wishes.stop
-        elif (agreed := step.any_rank(self.target.wishes.stop)) is not None:
-            self.stop_agreed = agreed
 
     def _parameters(self) -> list[Tensor]:
         return [*self.target.model.parameters(), *self._sharding.flat_parameters]

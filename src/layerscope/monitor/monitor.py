@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -45,6 +45,7 @@ from layerscope.records import Finding, Frame, Position, Record, Scalar
 from layerscope.sinks import RunFolder, TensorBoard
 from layerscope.sinks.base import Sink
 from layerscope.stats import is_capturing, placement
+from layerscope.stats.transfer import limited_waits
 
 T = TypeVar("T")
 _UNSEEN: Any = ...
@@ -477,7 +478,7 @@ class Monitor(LoggingMethods):
         self._queue.drain()
         for run in self.runs.values():
             try:
-                run.show_steps(wait=True)
+                run.show_steps()
             finally:
                 self._write(run, self._counts.last_step, self._counts.epoch)
         if self.is_running:
@@ -503,15 +504,14 @@ class Monitor(LoggingMethods):
         if not self.is_running:
             return
         counter, self.counter = self.counter, None
-        try:
+        with limited_waits() if failed else nullcontext(), ExitStack() as stack:
+            stack.callback(self._end_run, error, failed)
             if counter is not None:
                 counter.finish()
             elif not failed:
                 for run in self.runs.values():
                     run.warn_of_missed_steps()
                 self._end_updated_steps(is_last=True)
-        finally:
-            self._end_run(error, failed)
 
     def on_step_counted(self) -> None:
         """For the `counter`: the open step is over, and the next one opens."""

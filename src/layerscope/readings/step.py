@@ -16,7 +16,7 @@ from layerscope.hooks.shards import Shard, Sharding, obstacle
 from layerscope.readings.activations import Activations
 from layerscope.readings.gradients import Gradients
 from layerscope.readings.pending import LatestSummary
-from layerscope.readings.ranks import Alone, Largest, Sum, Tree
+from layerscope.readings.ranks import Alone, Sum, Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.readings.tap import Reading, StepGradients
@@ -25,6 +25,7 @@ from layerscope.readings.updates import Update, Updates
 from layerscope.readings.view import View
 from layerscope.readings.weights import Weights
 from layerscope.readings.window import Account, Window
+from layerscope.stats.transfer import catch_up
 from layerscope.summary import Summary
 
 R = TypeVar("R", bound=Reader)
@@ -47,6 +48,7 @@ class Step:
         loss_scale: The GradScaler's scale in this step, or None without a scaler.
         skipped: Whether an update was left out, as a GradScaler does after an overflow.
         idle: The optimizers that did not step, although no scaler is known to have kept them.
+        peers: The ranks that have met. Every rank must take part in an exchange, so probes do not.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class Step:
         self.gradient_readings = StepGradients()
         self._sharding = sharding
         self._meet = meet
-        self._peers = Alone()
+        self.peers = Alone()
         self._guard = partial(target.notes.guard, strict=strict)
         self._asked: set[Hashable] = set()
         self._askers: dict[type[Reader], dict[str, None]] = defaultdict(dict)
@@ -195,8 +197,6 @@ class Step:
         self.skipped = bool(target.optimizers) and not self._updated
         self.gradient_readings = window.gradients or self.gradient_readings
         self._summarize("at_end", readings, weights=True)
-        if not target.sharded:
-            self._peers = self._meet("at_end")
         mine: Tree = {}
         with self._guard("Reading the loss and its scale"):
             account = self.account = window.read()
@@ -205,20 +205,13 @@ class Step:
             if account.loss is not None:
                 mine["loss"] = Sum([account.loss, 1])
         self._each_reader(lambda reader: mine.update({_key(reader): reader.conclude()}))
-        whole = self._peers.merge(mine)
+        if not target.sharded:  # only now, since the wait for the device lines the ranks up
+            self.peers = self._meet("at_end")
+        whole = self.peers.merge(mine)
         if "loss" in whole:
             total, ranks = whole["loss"].value
             self.loss = float(total / ranks)
         self._each_reader(lambda reader: reader.merge(whole[_key(reader)]))
-
-    def any_rank(self, flag: bool) -> bool | None:
-        """Whether `flag` is true on some rank, or None if the ranks have not met in this step.
-
-        Every rank must ask, so probes do not.
-        """
-        if self._peers.size == 1:
-            return None
-        return bool(self._peers.merge({"flag": Largest(flag)})["flag"].value)
 
     def release(self) -> None:
         self.hooks.stop_listening()
@@ -246,11 +239,13 @@ class Step:
         if not (readings or weights or self._has_ended):
             return
         if self.target.sharded:
-            self._peers = self._meet(moment)
+            with self._guard("Waiting for the device"):  # that lines the ranks up
+                catch_up(next(self.target.model.parameters()).device)
+            self.peers = self._meet(moment)
         if self.target.sharded or not self._list_is_fresh:
             self._parameters = None  # FSDP swaps parameters, and lazy modules make theirs
             self._list_is_fresh = True
-        batch = SummaryBatch(self.target, self._peers)
+        batch = SummaryBatch(self.target, self.peers)
         if weights:
             self._weights_read = True
             self._each_reader(lambda reader: reader.before_first_update(batch))

@@ -1,5 +1,6 @@
 """`StepValues`: the few numbers that are known of every step, and merging them over ranks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -8,6 +9,7 @@ import numpy as np
 
 from layerscope.hooks.selection import Selection
 from layerscope.readings.ranks import Largest, Sum, Tree
+from layerscope.readings.target import Target
 from layerscope.readings.window import Account
 from layerscope.stats.quiet import quietly
 from layerscope.stats.rows import Floats
@@ -36,6 +38,8 @@ class StepValues:
         gradient_norms: As the optimizers got them, before torch's clipping. -1 stands for none.
         weight_norms: Before the update. -1 stands for none.
         input_norms: For each floating-point tensor of the batch, by its path.
+        spoilt_on: Where ranks have met: "loss", "weights", "gradients" and "input <path>" if they
+            are not finite, each with words such as " on rank 1".
     """
 
     step: int
@@ -57,6 +61,7 @@ class StepValues:
     losses: dict[int, float] = field(default_factory=dict)
     was_clipped: bool | None = None
     clip_limit: float | None = None
+    spoilt_on: dict[str, str] = field(default_factory=dict)
 
     def by_name(self, norms: Floats) -> dict[str, float]:
         """One of the two arrays, without the parameters that have no such norm."""
@@ -97,34 +102,49 @@ def total(norms: Floats) -> float | None:
 
 
 @quietly
-def as_tree(steps: Sequence[StepValues], sharded: bool) -> Tree:
-    """What the ranks have to merge. Replicas have the same norms, and shards do not."""
+def as_tree(steps: Sequence[StepValues], target: Target) -> Tree:
+    """What the ranks have to merge. Replicas have the same norms, unless one has a fault."""
     tree: Tree = {}
     for values in steps:
+        arrays = {"gradients": values.gradient_norms, "weights": values.weight_norms}
+        numbers = {f"input {path}": norm for path, norm in values.input_norms.items()}
+        numbers |= {"loss": values.loss or 0.0, **{k: norms.sum() for k, norms in arrays.items()}}
+        spoilt = [what for what, number in numbers.items() if not math.isfinite(number)]
+        losses = {"all": values.loss, **values.losses}
         own = tree[values.steps_done] = {
             "ranks": Sum(1),
             "inputs": {path: Largest(norm) for path, norm in values.input_norms.items()},
+            "losses": {index: Sum([loss, 1]) for index, loss in losses.items() if loss is not None},
+            "spoilt": {what: {"first": target.rank, "ranks": Sum(1)} for what in spoilt},
         }
-        if values.loss is not None:
-            own["loss"] = Sum([values.loss, 1])
-        own["losses"] = {index: Sum([loss, 1]) for index, loss in values.losses.items()}
-        if sharded:
-            norms = np.array([values.gradient_norms, values.weight_norms])
-            present = norms != ABSENT
-            own["norms", len(values.names)] = Sum([np.where(present, norms * norms, 0), present])
+        for what, norms in arrays.items():
+            if target.sharded:
+                present = norms != ABSENT
+                own[what, len(norms)] = Sum([np.where(present, norms * norms, 0), present])
+            elif what in spoilt:
+                own[what, len(norms)] = norms
     return tree
 
 
-def take_merged(values: StepValues, whole: Tree, ranks: int) -> None:
-    """Put in the values of all ranks. Shards count only if all `ranks` have given theirs."""
+def take_merged(values: StepValues, whole: Tree, target: Target) -> None:
+    """Put in the values of all ranks. Shards count only if all ranks have given theirs."""
+    ranks = whole["ranks"].value
     values.input_norms = {path: norm.value for path, norm in whole["inputs"].items()}
-    if "loss" in whole:
-        values.loss = float(whole["loss"].value[0] / whole["loss"].value[1])
-    values.losses = {k: float(s.value[0] / s.value[1]) for k, s in whole["losses"].items()}
-    if (shards := whole.get(("norms", len(values.names)))) is not None:
-        squares, present = np.asarray(shards.value)
-        is_whole = (present > 0) & (whole["ranks"].value == ranks)
-        values.gradient_norms, values.weight_norms = np.where(is_whole, np.sqrt(squares), ABSENT)
-        norm = total(values.gradient_norms)
-        if values.was_clipped is None and values.clip_limit is not None and norm is not None:
-            values.was_clipped = norm > values.clip_limit
+    losses = {k: float(s.value[0] / s.value[1]) for k, s in whole["losses"].items()}
+    values.loss, values.losses = losses.pop("all", None), losses
+    for what, found in whole["spoilt"].items() if ranks > 1 else ():
+        others = int(found["ranks"].value) - 1
+        some = f" on rank {found['first']}" + f" and {others} more" * bool(others)
+        values.spoilt_on[what] = " on all ranks" if others + 1 == ranks else some
+
+    def merged(what: str, own: Floats) -> Floats:
+        if not isinstance(norms := whole.get((what, len(own)), own), Sum):
+            return norms
+        squares, present = np.asarray(norms.value)
+        return np.where((present > 0) & (ranks == target.world_size), np.sqrt(squares), ABSENT)
+
+    values.gradient_norms = merged("gradients", values.gradient_norms)
+    values.weight_norms = merged("weights", values.weight_norms)
+    norm = total(values.gradient_norms)
+    if values.was_clipped is None and values.clip_limit is not None and norm is not None:
+        values.was_clipped = norm > values.clip_limit

@@ -5,10 +5,12 @@ it, so a step that starts all its work before it reads anything waits only once.
 """
 
 import threading
+import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +22,10 @@ from layerscope.stats.values import flattened
 MOST_QUEUED_BYTES = 2**21
 """More than this does not stay on a device: it is sent ahead, without a wait."""
 
+CRASH_SECONDS = 5.0
+"""How long a device is waited for after a crash. It may be stuck in a collective for good."""
+
+_deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
 _SMALLEST_BLOCK = 512  # bytes that CUDA's allocator takes for any tensor
 _NUMPY_LACKS = {torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
@@ -76,6 +82,21 @@ def send_queued(*, may_wait: bool) -> None:
     for queue in list(_QUEUES.values()):
         if may_wait or not queue.waits_to_send:
             queue.send()
+
+
+def catch_up(device: torch.device) -> None:
+    """Wait for the work that has been started on the device's current stream."""
+    OnDevice(torch.zeros((), device=device)).numpy()
+
+
+@contextmanager
+def limited_waits() -> Iterator[None]:
+    """A result that is not there `CRASH_SECONDS` from now raises `TimeoutError` when it is read."""
+    token = _deadline.set(_deadline.get() or time.monotonic() + CRASH_SECONDS)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
 
 
 def is_capturing() -> bool:
@@ -140,7 +161,7 @@ class _Queue:
         with self._lock:
             self._send()
             if self._under_way and (event := self._under_way[-1][0]) is not None:
-                event.synchronize()
+                _wait_for(event)
             while self._under_way:
                 self._deliver()
 
@@ -192,6 +213,17 @@ def _packed(groups: list[list[Tensor]], sizes: list[int]) -> Tensor:
     for group, part in zip(groups, packed.split(sizes), strict=True):
         torch.cat(group, out=part.view(group[0].dtype))  # `out=` also keeps autocast out of it
     return packed
+
+
+def _wait_for(event: Any) -> None:
+    if (deadline := _deadline.get()) is None:
+        event.synchronize()
+    while deadline is not None and not event.query():
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"the device has not answered in the {CRASH_SECONDS:g} s since a crash"
+            )
+        time.sleep(0.01)
 
 
 def _is_over(event: Any) -> bool:

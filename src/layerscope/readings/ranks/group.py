@@ -24,7 +24,7 @@ class Group:
     def __init__(self, handle: Any, device: torch.device, timeout: float | None) -> None:
         self.rank: int = handle.rank()
         self.size: int = handle.size()
-        self.timeout = timeout
+        self.timeout, self.waits_for_device = timeout, device.type != "cpu"
         self._handle, self._device = handle, device
 
     def all_reduce(self, operation: np.ufunc, table: Floats) -> Floats:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
 from layerscope.compat.distributed import job_store
@@ -26,7 +27,10 @@ PATIENCE = 1.0
 GRACE = 3.0
 """The same for the first time, when a rank may not even have made its monitor."""
 MOST_MISSES = 3
-"""Sampled steps in a row that a rank may miss. Ranks whose step counts have parted never meet."""
+"""Sampled steps in a row that ranks may miss before they pause, for twice as many each time."""
+_LONGEST_PAUSE = 16  # sampled steps. Ranks whose step counts have parted never meet again.
+_GAP_SECONDS, _GAP_STEPS = 1.0, 4  # the most between two meetings, where every step is read
+_LATE = "another rank did not come in time"
 
 _runs_started: Counter[str] = Counter()
 
@@ -55,7 +59,7 @@ class Alone:
 
 
 class Ranks(Alone):
-    """The ranks that watch the model called `name`. After any failure, each goes on alone.
+    """The ranks that watch the model called `name`. After an error, each goes on alone.
 
     `periods` are the sampling periods of this rank's probes. From the first exchange on, they are
     those of all ranks, which gives a schedule that no failing or disabled probe can change.
@@ -71,7 +75,8 @@ class Ranks(Alone):
         self._group: group.Group | None = None
         self._opened = time.monotonic()
         self._last_duration = group.TIMEOUT
-        self._steps = self._misses = 0
+        self._steps = self._misses = self._pause = self._agreements = 0
+        self._next_meeting: int | None = None
         self._moments: Counter[str] = Counter()
         self._missed: Alone | None = None
         self._was_scheduled = False
@@ -81,6 +86,11 @@ class Ranks(Alone):
     @property
     def may_have_peers(self) -> bool:
         return self._meetings is not None
+
+    @property
+    def expects_peers(self) -> bool:
+        """False also for as long as the ranks keep missing each other."""
+        return self.may_have_peers and self._misses < MOST_MISSES
 
     def excused(self) -> AbstractContextManager[None]:
         """For slow work before the first exchange that only this rank does."""
@@ -94,33 +104,61 @@ class Ranks(Alone):
         """
         if self._meetings is None or self._missed is not None:
             return self._missed or self
-        self._was_scheduled = scheduled
+        self._was_scheduled |= scheduled
         self._moments[moment] += 1
         occasion = f"{self._steps}/{self._target.steps_done}/{moment}/{self._moments[moment]}"
         patience = max(PATIENCE, min(time.monotonic() - self._opened, self._last_duration))
-        if self._try(self._all_come, occasion, min(patience, group.TIMEOUT)) is False:
-            self._missed = Alone(self._say_missed() if scheduled else None)
+        if self._pause:
+            self._missed = Alone(_LATE)
+        elif self._try(self._all_come, occasion, min(patience, group.TIMEOUT)) is False:
+            self._missed, self._next_meeting = (
+                Alone(self._say_missed() if scheduled else None),
+                None,
+            )
         return self._missed or self
+
+    def meet_if_due(self) -> Alone | None:
+        """Between scheduled steps. After a miss, none is due until the ranks have met in one."""
+        if self._next_meeting is None or self._target.steps_done < self._next_meeting:
+            return None
+        peers = self.meet(f"steps {self._agreements}", scheduled=False)
+        return peers if peers.size > 1 else None
+
+    def agree(self, stop: bool) -> bool:
+        """End a meeting by setting the next one. Returns whether any rank wishes to `stop`."""
+        assert self._group is not None
+        # An exchange over NCCL waits for the device, so there it is no more frequent than it must.
+        most = np.inf if self._group.waits_for_device else _GAP_STEPS
+        mine = np.array(
+            [stop, self._target.state.reads_every_step, time.monotonic() - self._opened]
+        )
+        if (whole := self._try(self._group.all_reduce, np.maximum, mine)) is None:
+            return stop
+        gap = int(np.clip(_GAP_SECONDS / whole[2], 1, most))
+        self._next_meeting = self._target.steps_done + gap if whole[1] else None
+        self._agreements += 1
+        return bool(whole[0])
 
     def end_step(self) -> None:
         """Every step ends with this, sampled or not."""
-        if self._meetings is None:
-            return
         now = time.monotonic()
         self._opened, self._last_duration = now, now - self._opened
-        if self._was_scheduled:
-            self._steps += 1
+        self._steps += self._was_scheduled
+        if self._was_scheduled and self._pause:
+            self._pause -= 1
+        elif self._was_scheduled:
             self._misses = 0 if self._missed is None else self._misses + 1
+            if self._misses >= MOST_MISSES:
+                self._pause = min(2 ** (self._misses - MOST_MISSES), _LONGEST_PAUSE)
+                self._target.note(
+                    f"After step {self._target.step}, records cover only the batches of rank "
+                    f"{self._rank} until the ranks meet again. They have missed each other in "
+                    f"{MOST_MISSES} sampled steps in a row, and now try less often.",
+                    key="ranks apart",
+                    status="partial",
+                )
         self._missed, self._was_scheduled = None, False
         self._moments.clear()
-        if self._misses == MOST_MISSES:
-            self.close()
-            self.cause = f"the ranks have missed each other in {MOST_MISSES} sampled steps in a row"
-            self._target.note(
-                f"After step {self._target.step}, records cover only the batches of rank "
-                f"{self._rank}, because {self.cause}.",
-                status="partial",
-            )
 
     def merge(self, tree: Tree) -> Tree:
         merged = None if self._group is None else self._try(tables.merge, self._group, tree)
@@ -143,16 +181,15 @@ class Ranks(Alone):
             return None
 
     def _say_missed(self) -> str:
-        cause = "another rank did not come in time"
         result = "Sharded tensors are not measured"
         if not self._target.sharded:
             result = f"Activations and the loss cover only the batches of rank {self._rank}"
         self._target.warn(
-            f"At step {self._target.step} {cause}, so rank {self._rank} goes on alone. {result} in "
+            f"At step {self._target.step} {_LATE}, so rank {self._rank} goes on alone. {result} in "
             "such a step. That is to be expected where ranks have different numbers of batches.",
             key="rank late",
         )
-        return cause
+        return _LATE
 
     def _register(self, name: str) -> None:
         """Join this model's next run, passing over those that other ranks have had alone."""
