@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from layerscope.manual_logging import values
 from layerscope.pictures.images import to_image
 
 HWC = np.random.default_rng(0).integers(256, size=(5, 7, 3), dtype=np.uint8)
@@ -44,15 +45,15 @@ def test_batches_and_many_channels_make_a_grid():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("array", "layout", "message"),
     [
-        ((np.zeros(4),), "2 to 4 axes"),
-        ((np.zeros((0, 4)),), "none empty"),
-        (([["a"]],), "real numbers"),
-        ((HWC, "WHC"), "layout must be one of"),
-        ((HWC, "HW"), "does not fit"),
+        (np.zeros(4), None, "2 to 4 axes"),
+        (np.zeros((0, 4)), None, "none empty"),
+        ([["a"]], None, "real numbers"),
+        (HWC, "WHC", "layout must be one of"),
+        (HWC, "HW", "does not fit"),
     ],
 )
-def test_bad_images(arguments, message):
+def test_bad_images(array, layout, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        to_image(*arguments)
+        values.image("picture", array, layout, None, "")

@@ -1,15 +1,20 @@
-"""The layerscope command. Each subcommand is a module whose `add_parser` sets `handler`."""
+"""The layerscope command. Each subcommand's set-up adds its arguments, and sets `handler`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
 from layerscope import __version__
-from layerscope.cli import compare, export, inspect, report
+from layerscope.cli import inspect, run_commands
 from layerscope.errors import describe
 from layerscope.runs import RunFolderError
 
-_SUBCOMMANDS = (inspect, report, compare, export)
+_SUBCOMMANDS = (
+    ("inspect", "look inside a model after training", inspect.set_up),
+    ("report", "write a run's report as one HTML file", run_commands.set_up_report),
+    ("compare", "show where runs part, and what differs between them", run_commands.set_up_compare),
+    ("export", "convert a run to TensorBoard or CSV files", run_commands.set_up_export),
+)
 
 # These carry a message that was written for the user; any other is named by its type as well.
 _PLAIN_ERRORS = (OSError, ValueError, ImportError, RunFolderError)
@@ -22,8 +27,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"layerscope {__version__}")
     parser.add_argument("--traceback", action="store_true", help="show an error's traceback")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in _SUBCOMMANDS:
-        module.add_parser(subparsers)
+    for name, summary, set_up in _SUBCOMMANDS:
+        set_up(subparsers.add_parser(name, help=summary, description=summary))
     return parser
 
 

@@ -12,6 +12,7 @@ from layerscope.comparing.sources import ComparedRun
 from layerscope.comparing.stages import tensor_in
 from layerscope.records import Finding
 from layerscope.report.document import page_text
+from layerscope.texts import counted
 
 _BORROWED = ("data", "dom", "plot", "curves")
 _OWN = ("address", "overlays", "ranking", "main")
@@ -50,7 +51,7 @@ def _run(run: ComparedRun) -> dict[str, Any]:
     findings = [each for each in run.records("finding") if isinstance(each, Finding)]
     return {
         "name": run.name,
-        "facts": f"{steps:,} step{'s' * (steps != 1)}{', unfinished' * run.snapshot.running}",
+        "facts": counted(steps, "step") + ", unfinished" * run.snapshot.running,
         "findings": findings[:_MOST_FINDINGS],
         "more_findings": max(len(findings) - _MOST_FINDINGS, 0),
     }

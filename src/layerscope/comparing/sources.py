@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layerscope.records import Record
-from layerscope.runs.items import storable
 from layerscope.runs.packs import HISTOGRAM
 from layerscope.runs.run import Run, snapshot_of
 from layerscope.runs.snapshot import Column, Series, Snapshot
+from layerscope.texts import storable
 
 MOST_RUNS = 8  # the page has no more colours
 

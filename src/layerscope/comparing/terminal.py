@@ -7,7 +7,7 @@ from layerscope.comparing import wording
 from layerscope.comparing.pairs import RunPair
 from layerscope.comparing.settings import SettingChanges
 from layerscope.comparing.sources import ComparedRun
-from layerscope.runs.texts import printable
+from layerscope.texts import printable
 
 _MOST_LAYERS, _MOST_SETTINGS = 5, 10
 _WIDTH = 100

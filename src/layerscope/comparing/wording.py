@@ -9,6 +9,7 @@ from layerscope.comparing.settings import SettingChanges
 from layerscope.comparing.sources import ComparedRun
 from layerscope.comparing.stages import StepStage, stage_of, tensor_in
 from layerscope.errors import first_few
+from layerscope.texts import counted
 
 _ROUNDING = 1e-5
 _VISIBLE = 0.01
@@ -35,8 +36,8 @@ def evidence(pair: RunPair) -> list[str]:
     if measured is None:
         steps = parting.all_steps
         return [
-            f"All values agree{within}, in {_count(parting.series, 'tag')} and "
-            f"{_count(len(steps), 'step')} from {steps[0]:,} to {steps[-1]:,}."
+            f"All values agree{within}, in {counted(parting.series, 'tag')} and "
+            f"{counted(len(steps), 'step')} from {steps[0]:,} to {steps[-1]:,}."
         ]
     ours, theirs = spelled(measured)
     values = (
@@ -132,12 +133,12 @@ def left_out(pair: RunPair) -> list[str]:
             said.append(f"{span}: only in {run.name}.")
         if inside := [f"{step:,}" for step in sorted(spare) if steps[0] <= step <= steps[-1]]:
             said.append(
-                f"Values at {_count(len(inside), 'step')} that only {run.name} sampled: "
+                f"Values at {counted(len(inside), 'step')} that only {run.name} sampled: "
                 f"{first_few(inside, 4)}."
             )
         own = [k.tag for k in run.series if k not in other.series and not is_occasional(k.tag)]
         if own:
-            said.append(f"{_count(len(own), 'tag')} only in {run.name}: {_by_tensor(own)}.")
+            said.append(f"{counted(len(own), 'tag')} only in {run.name}: {_by_tensor(own)}.")
     if totals := [key.tag for key in overlap.partial_totals]:
         said.append(f"{first_few(totals, 3)}: the runs have summed over different tensors.")
     return said
@@ -173,7 +174,3 @@ def _by_tensor(tags: list[str]) -> str:
         return first_few(tags, 6)
     kinds = dict.fromkeys(f"{tag.partition('/')[0]}/*" if tensor_in(tag) else tag for tag in tags)
     return f"{first_few(list(kinds), 4)}; of the tensors {first_few(tensors, 4)}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from operator import length_hint
 from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
@@ -142,7 +143,7 @@ class PlainLoop:
             counts.count_calls(None)
             if self._monitor.should_stop:
                 return
-        total = _length_of(loader)
+        total = length_hint(loader)
         passes.append(current)
         try:
             with (
@@ -186,10 +187,3 @@ class PlainLoop:
 
     def _mean_loss(self) -> float | Tensor | None:
         return sum(self.losses) / len(self.losses) if self.losses else None
-
-
-def _length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None

@@ -73,8 +73,8 @@ def image(name: str, value: Any, layout: str | None, value_range: Any, caption: 
         value_range = float(bounds[0]), float(bounds[1])
     if not values.size or values.ndim not in ((2, 3, 4) if layout is None else (len(layout),)):
         raise ValueError(
-            f"{name!r} must be an image shaped as {layout or ', '.join(LAYOUTS)}, with no empty "
-            f"axis; got shape {values.shape}"
+            f"{name!r} must be an image of 2 to 4 axes, none empty, shaped as "
+            f"{layout or ', '.join(LAYOUTS)}; its shape {values.shape} does not fit"
         )
     return Image(name, to_image(values, layout, value_range), options.text("caption", caption))
 

@@ -5,8 +5,6 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from layerscope import options
-
 LAYOUTS = ("HW", "HWC", "CHW", "NHW", "NCHW", "NHWC")
 
 _COLOUR_COUNTS = (1, 3, 4)
@@ -14,10 +12,7 @@ _GAP = 2
 
 
 def to_image(
-    array: ArrayLike,
-    layout: str | None = None,
-    value_range: tuple[float, float] | None = None,
-    columns: int | None = None,
+    array: ArrayLike, layout: str | None = None, value_range: tuple[float, float] | None = None
 ) -> NDArray[np.uint8]:
     """Pixels of shape (height, width, 1, 3 or 4). Several images or channels make a grid.
 
@@ -25,26 +20,19 @@ def to_image(
     (8, 6, 3)
 
     Args:
-        array: Numbers or booleans. NaN is black.
+        array: Numbers or booleans, with 2 to 4 axes and none empty. NaN is black.
         layout: One of `LAYOUTS`. By default the channels come first, unless only the last axis
             has 1, 3 or 4 entries. Any other number of channels is drawn as one grey tile each.
         value_range: The values for black and white; by default as `natural_range` says.
-        columns: The grid's width in tiles; by default it is about square.
     """
     values = np.asarray(array)
-    if values.dtype.kind not in "biuf":
-        raise TypeError(f"an image must hold real numbers or booleans, got {values.dtype}")
-    if not 2 <= values.ndim <= 4 or not values.size:
-        raise ValueError(f"an image must have 2 to 4 axes, none empty; got shape {values.shape}")
-    layout = options.choice("layout", layout or layout_of(values.shape), LAYOUTS)
-    if len(layout) != values.ndim:
-        raise ValueError(f"layout {layout} does not fit an image of shape {values.shape}")
+    layout = layout or layout_of(values.shape)
     letters = "".join(letter for letter in "NC" if letter not in layout) + layout
     images = values.reshape((1,) * (4 - values.ndim) + values.shape)
     images = images.transpose([letters.index(letter) for letter in "NHWC"])
     if images.shape[3] not in _COLOUR_COUNTS:
         images = images.transpose(0, 3, 1, 2).reshape(-1, *images.shape[1:3], 1)
-    return tile(to_levels(images, value_range or natural_range(values)), columns)
+    return tile(to_levels(images, value_range or natural_range(values)))
 
 
 def layout_of(shape: tuple[int, ...]) -> str:
@@ -52,10 +40,8 @@ def layout_of(shape: tuple[int, ...]) -> str:
     if len(shape) == 2:
         return "HW"
     first, last = shape[-3], shape[-1]
-    channels_last = (last in _COLOUR_COUNTS and first not in _COLOUR_COUNTS) or (first, last) == (
-        4,
-        3,
-    )
+    only_last_fits = last in _COLOUR_COUNTS and first not in _COLOUR_COUNTS
+    channels_last = only_last_fits or (first, last) == (4, 3)
     return ("N" if len(shape) == 4 else "") + ("HWC" if channels_last else "CHW")
 
 

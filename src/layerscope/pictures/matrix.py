@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from layerscope.pictures.canvas import new_figure, to_pixels
 from layerscope.records import Matrix
+from layerscope.texts import printable
 
 if TYPE_CHECKING:
     from matplotlib.axis import Axis
@@ -69,14 +70,9 @@ def _label(axis: "Axis", labels: Sequence[str], rotation: int) -> None:
     if not labels:
         return
     places = range(0, len(labels), math.ceil(len(labels) / _MOST_LABELS))
-    shown = [_shorten(labels[place]) for place in places]
+    shown = [printable(" ".join(labels[place].split()), _LONGEST_LABEL) for place in places]
     # A label is the user's text: "$" must not start a formula.
     axis.set_ticks(places, shown, rotation=rotation, parse_math=False, usetex=False)
-
-
-def _shorten(label: str) -> str:
-    label = " ".join(label.split()).encode(errors="backslashreplace").decode()
-    return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"
 
 
 def _write_values(image: "AxesImage", values: NDArray[np.float64]) -> None:

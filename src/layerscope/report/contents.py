@@ -20,6 +20,7 @@ from layerscope.runs import schema
 from layerscope.runs.changes import STEP_AXIS
 from layerscope.runs.packs import HISTOGRAM, LOSS
 from layerscope.runs.snapshot import Entry, Series, Snapshot
+from layerscope.texts import counted
 
 # Together with the galleries' budget and the heat maps, these keep the page under 20 MB.
 _TENSOR_POINTS = 200_000
@@ -64,9 +65,9 @@ def gather(snapshot: Snapshot) -> Contents:
     for column in snapshot.columns(histograms):
         series = column.series
         counter = tags.non_finite_counter(series.tag)
-        counted = by_step.get(counter) if series.axis == STEP_AXIS else None
+        non_finite = by_step.get(counter) if series.axis == STEP_AXIS else None
         budget = _HISTOGRAM_BYTES / len(histograms)
-        distributions[series] = make_distribution(column, counted, budget)
+        distributions[series] = make_distribution(column, non_finite, budget)
 
     said = [entry for entry in snapshot.entries if _is_about_health(entry)]
     others = [entry for entry in snapshot.entries if not _is_about_health(entry)]
@@ -181,9 +182,9 @@ def _title(folder: Path) -> str:
 
 def _facts(snapshot: Snapshot) -> list[str]:
     position, times = snapshot.position, snapshot.frames["time"]
-    facts = [f"{position.step:,} step{'s' * (position.step != 1)}"]
+    facts = [counted(position.step, "step")]
     if position.epoch:
-        facts.append(f"{position.epoch:,} epoch{'s' * (position.epoch != 1)}")
+        facts.append(counted(position.epoch, "epoch"))
     if len(times):
         start = datetime.fromtimestamp(times.min()).astimezone()
         facts.append(f"started {start:%Y-%m-%d %H:%M %Z}")

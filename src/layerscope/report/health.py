@@ -9,6 +9,7 @@ import numpy as np
 from layerscope.records import Finding, Note
 from layerscope.report import tags
 from layerscope.report.heat_maps import Points
+from layerscope.texts import counted
 
 _MOST_FINDINGS = 200
 _NO_END = (
@@ -65,20 +66,20 @@ def assess(
         first = min(broken, key=lambda tag: (broken[tag].min(), tags.tensor_of(tag) is None))
         count = len(np.unique(np.concatenate(list(broken.values()))))
         remarks.append(
-            f"NaN or infinity at {_many(count, 'recorded step')}, "
+            f"NaN or infinity at {counted(count, 'recorded step')}, "
             f"first at step {broken[first].min()} ({first})."
         )
     if len(skipped):
-        remarks.append(f"The gradient scaler skipped {_many(len(skipped), 'recorded step')}.")
+        remarks.append(f"The gradient scaler skipped {counted(len(skipped), 'recorded step')}.")
     if len(findings) > _MOST_FINDINGS:
         remarks.append(f"The first {_MOST_FINDINGS} are listed; load_run(...).findings() has all.")
 
     state: Literal["good", "doubtful", "bad", "unchecked"]
     if ending and ending.status == "crashed":
         state, headline = "bad", "Training ended early"
-        headline += f", with {_many(len(findings), 'finding')}" if findings else ""
+        headline += f", with {counted(len(findings), 'finding')}" if findings else ""
     elif findings:
-        state, headline = "bad", _many(len(findings), "finding")
+        state, headline = "bad", counted(len(findings), "finding")
     elif broken:
         state, headline = "doubtful", "Non-finite values were recorded"
     elif status is None:
@@ -114,7 +115,3 @@ def _is_about_checks(note: Note) -> bool:
 
 def _hinders_checks(note: Note) -> bool:
     return note.status in ("partial", "stood_down", "failed") and _is_about_checks(note)
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

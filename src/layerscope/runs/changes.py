@@ -13,9 +13,9 @@ import numpy as np
 
 from layerscope.records import Frame, Histogram, Position, Scalar
 from layerscope.runs import items, packs, positions
-from layerscope.runs.items import storable
 from layerscope.runs.packs import HISTOGRAM, LOSS, SCALAR, Values
 from layerscope.runs.schema import decoding
+from layerscope.texts import storable
 
 STEP_AXIS = "step"
 

@@ -4,8 +4,8 @@ import html
 import tempfile
 from pathlib import Path
 
-from layerscope.runs.items import storable
 from layerscope.runs.snapshot import Snapshot
+from layerscope.texts import storable
 
 
 def framed(page: str, title: str) -> str:

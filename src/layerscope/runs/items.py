@@ -19,13 +19,9 @@ from layerscope.pictures.encoding import png_bytes, wav_bytes
 from layerscope.runs.files import remove, safe_name
 from layerscope.runs.forms import require
 from layerscope.runs.schema import DATABASE, UnreadableRecord, damaged, decoding
+from layerscope.texts import storable
 
 MEDIA = "media"
-
-
-def storable(text: object) -> str:
-    """SQLite and fonts refuse the lone surrogates that an undecodable file name leaves."""
-    return str(text).encode(errors="backslashreplace").decode()
 
 
 def _setting(value: object) -> object:

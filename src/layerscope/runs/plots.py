@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from layerscope import options
 from layerscope.runs.selection import scalar_columns
 from layerscope.runs.snapshot import Snapshot
-from layerscope.runs.texts import printable
+from layerscope.texts import printable
 
 _DISTINCT_COLOURS = 10
 _MOST_LABELS, _LONGEST_LABEL = 16, 48

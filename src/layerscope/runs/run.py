@@ -11,10 +11,10 @@ from layerscope.records import NOTES_TAG, Finding, Note, Position, Record, Text
 from layerscope.runs.changes import STEP_AXIS
 from layerscope.runs.data_frames import data_frame
 from layerscope.runs.inline import framed_report
-from layerscope.runs.items import storable
 from layerscope.runs.packs import HISTOGRAM, LOSS, SCALAR
 from layerscope.runs.snapshot import Column, Entry, Series, Snapshot
 from layerscope.summary import Summary
+from layerscope.texts import storable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

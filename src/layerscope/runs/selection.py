@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 
 from layerscope import options
 from layerscope.runs.changes import STEP_AXIS
-from layerscope.runs.items import storable
 from layerscope.runs.packs import HISTOGRAM
 from layerscope.runs.snapshot import Column, Series, Snapshot
+from layerscope.texts import storable
 
 
 def matches(tag: str, globs: Sequence[str]) -> bool:

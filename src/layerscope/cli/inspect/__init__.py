@@ -9,15 +9,8 @@ _EXAMPLE = """example:
   layerscope inspect --model nets:build --weights last.ckpt --input-shape 1,3,224,224 --out DIR"""
 
 
-def add_parser(subparsers: Any) -> None:
-    summary = "look inside a model after training"
-    parser = subparsers.add_parser(
-        "inspect",
-        help=summary,
-        description=summary,
-        epilog=_EXAMPLE,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def set_up(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = _EXAMPLE, argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("--out", type=_path, required=True, metavar="DIR", help="the folder to write")
     add("--overwrite", action="store_true", help="replace what inspect wrote there before")

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from layerscope import errors, probes
 from layerscope.cli.inspect import factories, tensor_files
 from layerscope.cli.inspect.checkpoints import Checkpoint
-from layerscope.cli.inspect.console import Console, in_flags
 from layerscope.cli.inspect.folder import Results
 from layerscope.cli.inspect.inputs import Inputs, given_inputs, random_inputs
 from layerscope.compat.modules import has_forward
@@ -40,16 +40,15 @@ from layerscope.twin.example import Example
 _FIELD_OPTIONS = ("wrt", "position", "variant", "input_layout", "layer_layout", "token_grid")
 
 
-def examine(arguments: argparse.Namespace, console: Console, results: Results) -> None:
+def examine(arguments: argparse.Namespace, bar: "tqdm[Any]", results: Results) -> None:
     """Add the model's records to `results`: at step 0 as it was built, at step 1 with weights."""
     with factories.importable_here():
         stages = _Examination(arguments, results).stages()
-        for done, (name, stage) in enumerate(stages):
-            console.stage(name, left=len(stages) - done + 1)
-            try:
-                stage()
-            except errors.DoesNotFit as error:
-                raise ValueError(in_flags(str(error))) from error
+        bar.total += len(stages)
+        for name, stage in stages:
+            bar.set_description_str(name)
+            stage()
+            bar.update()
 
 
 class _Examination:
@@ -84,7 +83,7 @@ class _Examination:
 
     def _build(self) -> None:
         arguments = self._arguments
-        device = _device(arguments.device)
+        _check_device(arguments.device)
         settings = factories.read_settings("--config", arguments.config)
         if arguments.weights:
             self._checkpoint = Checkpoint(
@@ -102,7 +101,7 @@ class _Examination:
             raise ValueError(
                 f"--model: {arguments.model} gave a {type(model).__name__}, not a torch.nn.Module"
             )
-        self._whole = unwrap(model).to(device)
+        self._whole = unwrap(model).to(arguments.device)
         for module in self._whole.modules():  # an overridden `eval` may merge an adapter's weights
             module.training = False
         self._model = self._part_to_run()
@@ -239,10 +238,9 @@ def _seed(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def _device(name: str) -> torch.device:
+def _check_device(name: str) -> None:
     try:
         torch.zeros(1, device=name).cpu()
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].partition(". ")[0]
         raise ValueError(f"--device {name} cannot be used here ({cause})") from error
-    return torch.device(name)

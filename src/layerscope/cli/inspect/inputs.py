@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ def random_inputs(
         high = 256 if dtype == torch.uint8 else vocabulary or 2
         return torch.randint(high, shape, generator=generator).to(dtype)
 
-    def batch(_: None) -> Any:
+    def batch() -> Any:
         tensors = tuple(tensor(*each) for each in parsed)
         return dict(zip(names, tensors, strict=True)) if all(names) else tensors
 
@@ -60,7 +60,9 @@ def random_inputs(
     if vocabulary and all(dtype.is_floating_point for _, _, dtype in parsed):
         hint += f" For token ids, write {shapes[0]}:int64."
     subject = " ".join(f"--input-shape {text}" for text in shapes)
-    return _tried(model, map(batch, repeat(None)), key, _as_it_is, examples, subject, hint)
+    return _tried(
+        model, (batch() for _ in count()), key, lambda whole: whole, examples, subject, hint
+    )
 
 
 def given_inputs(
@@ -156,7 +158,3 @@ def _parsed(text: str) -> tuple[str | None, list[int], torch.dtype]:
     if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
         raise ValueError(f"--input-shape: {name} is no dtype of torch's, such as float32 or int64")
     return found[1], sizes, dtype
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch

@@ -1,0 +1,18 @@
+"""Text made fit for a file, a message, or one line of a terminal or a figure."""
+
+
+def storable(text: object) -> str:
+    """SQLite and fonts refuse the lone surrogates that an undecodable file name leaves."""
+    return str(text).encode(errors="backslashreplace").decode()
+
+
+def printable(text: str, most: int = 400) -> str:
+    """With control characters spelled out, and the middle cut where it is longer than `most`."""
+    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    half = (most - 3) // 2
+    return text if len(text) <= most else f"{text[:half]}...{text[-half:]}"
+
+
+def counted(number: int, noun: str) -> str:
+    """As in "1 step" and "1,200 steps"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
