@@ -11,8 +11,7 @@ from layerscope.comparing.pairs import RunPair
 from layerscope.comparing.settings import compare_settings
 from layerscope.comparing.sources import ComparedRun, open_runs
 from layerscope.comparing.terminal import as_text
-from layerscope.report.document import write_page
-from layerscope.runs.inline import framed
+from layerscope.report.document import framed, page_path, write_page
 from layerscope.runs.run import Run
 from layerscope.runs.selection import matching
 
@@ -59,11 +58,7 @@ class Comparison:
 
     def save(self, path: str | os.PathLike[str] = "compare.html") -> Path:
         """Write the page as one HTML file, and return its path."""
-        file = Path(path).expanduser()
-        if file.is_dir():
-            file /= "compare.html"
-        if file.suffix.lower() not in (".html", ".htm"):  # and a slip cannot overwrite the records
-            raise ValueError(f"The page's name must end in .html, got {file}")
+        file = page_path(path, "compare.html")
         write_page(self._page(), file)
         return file
 

@@ -1,6 +1,5 @@
 """A comparison as one HTML page, made of the report's parts and those in `page/`."""
 
-from importlib.resources import files
 from typing import Any
 
 from layerscope.comparing import wording
@@ -11,17 +10,13 @@ from layerscope.comparing.settings import SettingChanges
 from layerscope.comparing.sources import ComparedRun
 from layerscope.comparing.stages import tensor_in
 from layerscope.records import Finding
-from layerscope.report.document import page_text
+from layerscope.report.document import page_text, source
 from layerscope.texts import counted
 
 _BORROWED = ("data", "dom", "plot", "curves")
 _OWN = ("address", "overlays", "ranking", "main")
 _MOST_FINDINGS = 5
 _MOST_SETTINGS = 2000
-
-
-def _source(name: str) -> str:
-    return files("layerscope.comparing").joinpath(f"page/{name}").read_text(encoding="utf-8")
 
 
 def title_of(runs: list[ComparedRun]) -> str:
@@ -38,17 +33,17 @@ def comparison_page(runs: list[ComparedRun], pairs: list[RunPair], settings: Set
         "loss": next((pair.loss.key.tag for pair in pairs if pair.loss), None),
         "settings": settings.rows[:_MOST_SETTINGS],
         "more_settings": max(len(settings.rows) - _MOST_SETTINGS, 0),
-        "has_settings": sum(map(bool, settings.recorded)) > 1,
-        "unrecorded": wording.unrecorded(runs, settings),
+        "has_settings": settings.are_comparable,
+        "unrecorded": settings.unrecorded,
     }
     # In a block of their own, so that no name clashes with one of the report's.
-    script = "\n".join(["\n{", *(_source(f"{name}.js") for name in _OWN), "}"])
-    return page_text(title_of(runs), data, _BORROWED, script, _source("style.css"))
+    script = "\n".join(["\n{", *(source(f"comparing/page/{name}.js") for name in _OWN), "}"])
+    return page_text(title_of(runs), data, _BORROWED, script, source("comparing/page/style.css"))
 
 
 def _run(run: ComparedRun) -> dict[str, Any]:
     steps = run.snapshot.position.step or int(run.snapshot.frames["step"].max()) + 1
-    findings = [each for each in run.records("finding") if isinstance(each, Finding)]
+    findings = run.snapshot.records(Finding)
     return {
         "name": run.name,
         "facts": counted(steps, "step") + ", unfinished" * run.snapshot.running,

@@ -1,7 +1,7 @@
 """The charts of the page: each tag, with a curve for each run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from layerscope.comparing.sources import ComparedRun, SeriesKey
 from layerscope.comparing.stages import measures_the_machine, stage_of, tensor_in
 from layerscope.records import HISTORY_FAMILIES
 from layerscope.report import tags
-from layerscope.report.curves import Curve, make_curve
+from layerscope.report.curves import Chart, Curve, make_curve
 from layerscope.runs.changes import STEP_AXIS
 
 _TENSOR_POINTS, _OTHER_POINTS = 400_000, 160_000
@@ -23,19 +23,11 @@ _SAMPLED = dict(zip(HISTORY_FAMILIES, ("gradient_norm", "parameter_norm"), stric
 _NOTHING = np.empty(0, np.int64), np.empty(0)
 
 
-@dataclass(frozen=True, slots=True)
-class OverlaidChart:
-    """`curves` has one for each run, under the run's name. It is empty where a run has none."""
+def overlays(runs: list[ComparedRun], pairs: list[RunPair]) -> list[Chart]:
+    """Of the histograms and the steps around faults, only a first difference gets a chart.
 
-    tag: str
-    title: str
-    axis: str
-    section: str
-    curves: list[Curve]
-
-
-def overlays(runs: list[ComparedRun], pairs: list[RunPair]) -> list[OverlaidChart]:
-    """Of the histograms and the steps around faults, only a first difference gets a chart."""
+    A chart has a curve for each run, which is empty where the run lacks the tag.
+    """
     firsts = {pair.first.tag: pair.first for pair in pairs if pair.first}
     tabled = {f"{t.family}/{name}" for pair in pairs for t in pair.tables for name in t.names}
     keys = [
@@ -68,11 +60,11 @@ def overlays(runs: list[ComparedRun], pairs: list[RunPair]) -> list[OverlaidChar
                 for run, found in zip(runs, columns, strict=True)
             ]
             title = f"{key.tag} ({statistic})" if statistic else key.tag
-            charts.append(OverlaidChart(key.tag, title, key.axis, tags.section_of(key.tag), curves))
+            charts.append(Chart(title, key.axis, tags.section_of(key.tag), None, curves, key.tag))
     return sorted(charts, key=_place)
 
 
-def loss_gaps(runs: list[ComparedRun], pair: RunPair) -> OverlaidChart | None:
+def loss_gaps(runs: list[ComparedRun], pair: RunPair) -> Chart | None:
     """The gap of a run's loss to the reference's, which an overlay hides while it is small."""
     if (loss := pair.loss) is None:
         return None
@@ -83,12 +75,10 @@ def loss_gaps(runs: list[ComparedRun], pair: RunPair) -> OverlaidChart | None:
         _curve(run.name, *(points if run is pair.other else _NOTHING), _MOST_POINTS, marks)
         for run in runs
     ]
-    return OverlaidChart(
-        "", "Gap between the losses, in % of the larger", STEP_AXIS, "gaps", curves
-    )
+    return Chart("Gap between the losses, in % of the larger", STEP_AXIS, "gaps", None, curves)
 
 
-def _place(chart: OverlaidChart) -> tuple[bool, bool, int]:
+def _place(chart: Chart) -> tuple[bool, bool, int]:
     return measures_the_machine(chart.tag), not tags.is_loss(chart.tag), stage_of(chart.tag)
 
 

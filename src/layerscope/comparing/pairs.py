@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from layerscope.comparing.culprits import find_culprit
 from layerscope.comparing.differences import Difference
 from layerscope.comparing.layers import GapTable, gap_tables
 from layerscope.comparing.overlap import Aligned, Overlap
-from layerscope.comparing.parting import find_parting
+from layerscope.comparing.parting import Parting, find_culprit
 from layerscope.comparing.sources import ComparedRun
 from layerscope.comparing.stages import StepStage, stage_of, tensor_in
 from layerscope.report import tags
@@ -21,11 +20,11 @@ class RunPair:
     ) -> None:
         self.reference, self.other, self.tolerance = reference, other, tolerance
         self.overlap = Overlap(reference, other, ignore)
-        self.parting = find_parting(self.overlap, tolerance)
+        self.parting = Parting(self.overlap, tolerance)
         if not self.parting.series:
             why = self._why_apart()
             raise ValueError(f"{reference.name} and {other.name} cannot be compared: {why}")
-        self.measured = self.parting.earliest[0][1] if self.parting.earliest else None
+        self.measured = self.parting.earliest[0] if self.parting.earliest else None
         self.culprit = None
         if self.measured is not None:
             self.culprit = find_culprit(self.overlap, self.measured, self.parting.agreed_at)

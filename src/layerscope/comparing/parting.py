@@ -1,66 +1,57 @@
 """The search for the first value in which a run differs from the reference."""
 
+import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from layerscope.comparing.differences import Difference, field_gaps, gaps
+from layerscope.comparing.differences import Difference, Floats, field_gaps, gaps
 from layerscope.comparing.overlap import Aligned, Overlap, is_occasional
 from layerscope.comparing.sources import SeriesKey
-from layerscope.comparing.stages import CausalOrder, StepStage, stage_of
+from layerscope.comparing.stages import StepStage, in_causal_order, stage_of
 from layerscope.runs.packs import FIELDS
+from layerscope.runs.selection import matches
+
+_TOTAL = re.compile(r"steps/(.+/)?(weight_norm|gradient_norm)", re.DOTALL)
+_UNEXPLAINED = 0.1  # the share of the gap that may be left
+_STANDS_OUT = 5.0  # times the median tensor's change
 
 
-@dataclass(eq=False)
 class Parting:
-    """What the search has seen.
+    """Makes the search, and keeps what it has seen.
 
     Attributes:
         earliest: The differences of the first step that has any, with causes before effects.
         steps: For each stage, the steps at which some value was compared.
         spare: For each of the two runs, the steps of values that the other one lacks.
         series: The number of series that were compared, where none differs.
+        agreed_at: The last step that was compared before the first difference.
     """
 
-    earliest: list[tuple[SeriesKey, Difference]] = field(default_factory=list)
-    steps: dict[StepStage, set[int]] = field(default_factory=lambda: defaultdict(set))
-    spare: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
-    series: int = 0
-
-    @property
-    def step(self) -> int | None:
-        return self.earliest[0][1].step if self.earliest else None
-
-    @property
-    def all_steps(self) -> list[int]:
-        return sorted(set().union(*self.steps.values()))
-
-    @property
-    def agreed_at(self) -> int | None:
-        """The last step that was compared before the first difference."""
-        first = self.step
-        return max((step for step in self.all_steps if first is None or step < first), default=None)
-
-
-def find_parting(overlap: Overlap, tolerance: float) -> Parting:
-    found = Parting()
-    for histograms in (False, True):  # the latter are slow to read, and needed only up to the step
-        keys = [key for key in overlap.keys if key.is_histogram == histograms]
-        for each in overlap.aligned(keys, found.step):
-            found.series += bool(len(each.steps))
-            found.steps[stage_of(each.key.tag)].update(each.steps.tolist())
-            if not (histograms or is_occasional(each.key.tag)):
-                for steps, spare in zip(found.spare, each.spare, strict=True):
-                    steps.update(spare.tolist())
-            if difference := _first_in(each, overlap.other.name, tolerance):
-                if found.step is None or difference.step < found.step:
-                    found.earliest = []
-                if found.step in (None, difference.step):
-                    found.earliest.append((each.key, difference))
-    order = CausalOrder(overlap.reference)
-    found.earliest.sort(key=lambda pair: order.key(pair[0], pair[1].size))
-    return found
+    def __init__(self, overlap: Overlap, tolerance: float) -> None:
+        self.steps: dict[StepStage, set[int]] = defaultdict(set)
+        self.spare: tuple[set[int], set[int]] = set(), set()
+        self.series = 0
+        found: dict[SeriesKey, Difference] = {}
+        first: int | None = None
+        # Histograms are slow to read, and needed only up to the step at which a scalar differs.
+        for histograms in (False, True):
+            keys = [key for key in overlap.keys if key.is_histogram == histograms]
+            for each in overlap.aligned(keys, first):
+                self.series += bool(len(each.steps))
+                self.steps[stage_of(each.key.tag)].update(each.steps.tolist())
+                if not (histograms or is_occasional(each.key.tag)):
+                    for steps, spare in zip(self.spare, each.spare, strict=True):
+                        steps.update(spare.tolist())
+                if difference := _first_in(each, overlap.other.name, tolerance):
+                    found[each.key] = difference
+            first = min((difference.step for difference in found.values()), default=None)
+        sizes = {key: each.size for key, each in found.items() if each.step == first}
+        self.earliest = [found[key] for key in in_causal_order(overlap.reference, sizes)]
+        self.all_steps = sorted(set().union(*self.steps.values()))
+        agreed = (step for step in self.all_steps if first is None or step < first)
+        self.agreed_at = max(agreed, default=None)
 
 
 def _first_in(each: Aligned, run: str, tolerance: float) -> Difference | None:
@@ -75,3 +66,56 @@ def _first_in(each: Aligned, run: str, tolerance: float) -> Difference | None:
         ours, theirs = ours[statistic], theirs[statistic]
     values, size = (float(ours[at]), float(theirs[at])), float(table[:, at].max())
     return Difference(run, int(each.steps[at]), each.key.tag, values, size, statistic)
+
+
+@dataclass(frozen=True, slots=True)
+class Culprit:
+    """A tensor whose norm went from `before` to `after` in one step of the run `seen_in`."""
+
+    difference: Difference
+    seen_in: str
+    before: float
+    after: float
+
+
+def find_culprit(overlap: Overlap, total: Difference, agreed_at: int | None) -> Culprit | None:
+    """The tensor behind a difference in a total, from the steps stored around a fault.
+
+    Only the run with the fault has those steps. But the runs agreed one step earlier, so a tensor
+    whose own jump makes up the gap between the totals is where they part.
+    """
+    if agreed_at is None or not (parts := _TOTAL.fullmatch(total.tag)):
+        return None
+    start = f"steps_{parts[2]}/{parts[1] or ''}"
+    totals = np.array(total.values, np.float64)
+    for side, run in enumerate((overlap.reference, overlap.other)):
+        keys = [key for key in run.series if key.tag.startswith(start)]
+        norms = {
+            key.tag: pair
+            for key, column in run.columns(keys).items()
+            if len(pair := column.heads[np.isin(column.x, (agreed_at, total.step))]) == 2
+            if not matches(key.tag, overlap.ignore)
+        }
+        if not norms:
+            continue
+        before, after = np.array(list(norms.values())).T
+        if (at := _sole_cause(before, after, totals[side], totals[1 - side])) is not None:
+            value, size = float(after[at]), float(gaps(before, after)[at])
+            values = (None, value) if side else (value, None)
+            difference = Difference(total.run, total.step, list(norms)[at], values, size)
+            return Culprit(difference, run.name, float(before[at]), value)
+    return None
+
+
+def _sole_cause(before: Floats, after: Floats, own: float, other: float) -> int | None:
+    if not np.isfinite(own):
+        broken = np.flatnonzero(~np.isfinite(after))
+        return int(broken[0]) if len(broken) == 1 else None
+    with np.errstate(all="ignore"):
+        shares = (after**2 - before**2) / (np.square(own) - np.square(other))
+    at, changes = int(shares.argmax()), gaps(before, after)
+    others = np.delete(np.arange(len(shares)), at)
+    if len(others) and changes[at] <= _STANDS_OUT * np.median(changes[others]):
+        return None
+    rivals = np.abs(shares[others]).max(initial=0)
+    return at if abs(shares[at] - 1) < _UNEXPLAINED and rivals < 1 - _UNEXPLAINED else None

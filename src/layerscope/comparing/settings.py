@@ -13,6 +13,8 @@ _MODULE = re.compile(r"( *)\((.*?)\): (.*)")
 _GIT_FIELDS = ("commit", "message", "branch", "dirty", "changed")
 _KINDS = ("config", "hparams", "git", "model")
 
+_Settings = dict[str, dict[str, str]]  # by kind and name
+
 
 @dataclass(frozen=True, slots=True)
 class SettingRow:
@@ -25,38 +27,47 @@ class SettingRow:
 
 @dataclass(frozen=True, slots=True)
 class SettingChanges:
-    """The settings that differ.
-
-    Attributes:
-        recorded: For each run, the kinds of setting that it has.
-        dirty: The names of the runs that had uncommitted changes.
-    """
+    """The settings that differ. They `are_comparable` if at least two runs have recorded any."""
 
     rows: list[SettingRow]
-    recorded: list[list[str]]
-    dirty: list[str]
+    are_comparable: bool
+    unrecorded: list[str]
 
 
 def compare_settings(runs: Sequence[ComparedRun]) -> SettingChanges:
-    found = list(map(_settings_of, runs))
+    found = {run.name: _settings_of(run) for run in runs}
     rows = []
     for kind in _KINDS:
-        groups = [each.get(kind) for each in found]
-        for name in dict.fromkeys(name for group in groups for name in group or ()):
+        groups = [each[kind] for each in found.values()]
+        for name in dict.fromkeys(name for group in groups for name in group):
             values = [group.get(name, "(not set)") if group else None for group in groups]
             if len(set(values) - {None}) > 1:
                 rows.append(SettingRow(kind, name, values))
-    recorded = [[kind for kind in _KINDS if each[kind]] for each in found]
-    dirty = [
-        r.name for r, each in zip(runs, found, strict=True) if each["git"].get("dirty") == "yes"
+    have_any = sum(any(each.values()) for each in found.values())
+    return SettingChanges(rows, have_any > 1, _unrecorded(found))
+
+
+def _unrecorded(found: dict[str, _Settings]) -> list[str]:
+    """What is not known of the config and the code, so that silence is not taken for sameness."""
+    no_config = [run for run, each in found.items() if not (each["config"] or each["hparams"])]
+    no_commit = [run for run, each in found.items() if not each["git"]]
+    lacking = {"config": no_config, "commit": no_commit}
+    if no_config == no_commit:
+        lacking = {"config or commit": no_config}
+    said = [
+        f"No {what} is recorded for {', '.join(runs)}. RunInfo records them."
+        for what, runs in lacking.items()
+        if runs
     ]
-    return SettingChanges(rows, recorded, dirty)
+    if dirty := [run for run, each in found.items() if each["git"].get("dirty") == "yes"]:
+        said.append(f"The commit does not hold all the code of {', '.join(dirty)}.")
+    return said
 
 
-def _settings_of(run: ComparedRun) -> dict[str, dict[str, str]]:
+def _settings_of(run: ComparedRun) -> _Settings:
     """Where a resumed run has written them again, the latest."""
-    found: dict[str, dict[str, str]] = {kind: {} for kind in _KINDS}
-    texts = {each.tag: each.text for each in run.records("text", "run/") if isinstance(each, Text)}
+    found: _Settings = {kind: {} for kind in _KINDS}
+    texts = {each.tag: each.text for each in run.snapshot.records(Text, "run/")}
     for tag, text in texts.items():
         parts = _TEXT.fullmatch(tag)
         if parts and not text.startswith(("No config was given", "No git information")):
@@ -64,9 +75,8 @@ def _settings_of(run: ComparedRun) -> dict[str, dict[str, str]]:
             for name, value in _modules(text) if kind == "model" else _fields(text).items():
                 if kind != "git" or name in _GIT_FIELDS:
                     found[kind][prefix + name] = value
-    for record in run.records("hparams"):
-        if isinstance(record, HParams):
-            found["hparams"] |= {name: str(value) for name, value in record.values.items()}
+    for record in run.snapshot.records(HParams):
+        found["hparams"] |= {name: str(value) for name, value in record.values.items()}
     return found
 
 

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from layerscope.records import Record
 from layerscope.runs.packs import HISTOGRAM
 from layerscope.runs.run import Run, snapshot_of
 from layerscope.runs.snapshot import Column, Series, Snapshot
@@ -42,11 +41,6 @@ class ComparedRun:
             ids = range(int(frames["id"][frames["step"] <= last_step].max(initial=0)) + 1)
         wanted = [self.series[key] for key in keys if key in self.series]
         return {_key(column.series): column for column in self.snapshot.columns(wanted, ids)}
-
-    def records(self, kind: str, start: str = "") -> list[Record]:
-        """The records of one kind whose tags start so, in the order in which they were written."""
-        entries = [e for e in self.snapshot.entries if e.kind == kind and e.tag.startswith(start)]
-        return [record for record in map(self.snapshot.record, entries) if record is not None]
 
 
 def _key(series: Series) -> SeriesKey:

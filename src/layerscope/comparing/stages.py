@@ -1,9 +1,9 @@
 """Where in a training step each tag is measured, which puts causes before their effects."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
-from functools import cached_property
 
 from layerscope.comparing.sources import ComparedRun, SeriesKey
 from layerscope.records import HISTORY_FAMILIES, Graph
@@ -61,46 +61,40 @@ def measures_the_machine(tag: str) -> bool:
     return not is_ours and not tags.is_loss(tag) and bool(_OF_THE_MACHINE.search(tag))
 
 
-class CausalOrder:
-    """Sorts the series that differ in one step, so that the likeliest cause comes first."""
+def in_causal_order(run: ComparedRun, sizes: dict[SeriesKey, float]) -> list[SeriesKey]:
+    """The series that differ in one step, by these `sizes`, with the likeliest cause first."""
+    listed, ends = {key: index for index, key in enumerate(run.series)}, _module_ends(run)
 
-    def __init__(self, run: ComparedRun) -> None:
-        self._run = run
-        self._listed = {key: index for index, key in enumerate(run.series)}
-
-    def key(self, series: SeriesKey, size: float) -> tuple[float, ...]:
-        stage, name, listed = stage_of(series.tag), tensor_in(series.tag), self._listed[series]
+    def order(series: SeriesKey) -> tuple[float, ...]:
+        stage, name, index = stage_of(series.tag), tensor_in(series.tag), listed[series]
         if name is None:
-            return stage, 1, not series.tag.startswith("steps/"), listed
-        place: tuple[float, ...] = (-size,)  # no weight is the cause of another in its own step
-        if stage in (StepStage.ACTIVATIONS, StepStage.ACTIVATION_GRADIENTS):
+            return stage, 1, not series.tag.startswith("steps/"), index
+        end = next((ends[outer] for outer in _outwards(name) if outer in ends), math.inf)
+        if stage == StepStage.ACTIVATIONS:
             # A module returns after those inside it, and attends before its last projection.
             is_output = not series.tag.startswith(("attention", "router"))
-            place = self._end_of(name), is_output, -name.count(".")
-            if stage == StepStage.ACTIVATION_GRADIENTS:
-                place = -place[0], -place[2]
-            return stage, 0, *place, series.is_histogram, listed
+            return stage, 0, end, is_output, -name.count("."), series.is_histogram, index
+        if stage == StepStage.ACTIVATION_GRADIENTS:
+            return stage, 0, -end, name.count("."), series.is_histogram, index
         if stage == StepStage.GRADIENTS:
-            place = -self._end_of(name), -listed
-        return stage, 0, series.is_histogram, *place, listed
+            return stage, 0, series.is_histogram, -end, -index
+        # No weight is the cause of another in its own step.
+        return stage, 0, series.is_histogram, -sizes[series], index
 
-    def _end_of(self, name: str) -> int:
-        """When the forward pass leaves the module, or else the nearest one around it."""
-        return next((self._ends[n] for n in _outwards(name) if n in self._ends), 1 << 62)
+    return sorted(sizes, key=order)
 
-    @cached_property
-    def _ends(self) -> dict[str, int]:
-        """From the graph. Without one, the order in which the model lists its modules must do."""
-        tags_ = (key.tag for key in self._run.series if stage_of(key.tag) == StepStage.ACTIVATIONS)
-        listed = list(dict.fromkeys(filter(None, map(tensor_in, tags_))))
-        traced = _last_places(
-            f"{graph.prefix}/{node.scope}" if graph.prefix else node.scope
-            for graph in self._run.records("graph")
-            if isinstance(graph, Graph)
-            for node in graph.nodes
-            if node.op != "parameter"
-        )
-        return traced if not listed or traced.keys() & listed else _last_places(listed)
+
+def _module_ends(run: ComparedRun) -> dict[str, int]:
+    """When the forward pass leaves each module, by the graph or else by the order of the tags."""
+    outputs = (key.tag for key in run.series if stage_of(key.tag) == StepStage.ACTIVATIONS)
+    listed = list(dict.fromkeys(filter(None, map(tensor_in, outputs))))
+    traced = _last_places(
+        f"{graph.prefix}/{node.scope}" if graph.prefix else node.scope
+        for graph in run.snapshot.records(Graph)
+        for node in graph.nodes
+        if node.op != "parameter"
+    )
+    return traced if not listed or traced.keys() & listed else _last_places(listed)
 
 
 def _last_places(names: Iterable[str]) -> dict[str, int]:

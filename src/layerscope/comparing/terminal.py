@@ -34,7 +34,6 @@ def _pair(pair: RunPair) -> Iterator[str]:
 
 
 def _settings(runs: list[ComparedRun], settings: SettingChanges) -> Iterator[str]:
-    missing = wording.unrecorded(runs, settings)
     if rows := settings.rows:
         yield "Settings that differ:"
         shown = sorted(rows, key=lambda row: (row.kind, row.name) != ("git", "commit"))
@@ -48,9 +47,9 @@ def _settings(runs: list[ComparedRun], settings: SettingChanges) -> Iterator[str
         yield from _table([["", *(run.name for run in runs)], *cells], 2)
         if len(rows) > _MOST_SETTINGS:
             yield f"  and {len(rows) - _MOST_SETTINGS:,} more, on the page"
-    elif sum(map(bool, settings.recorded)) > 1:
+    elif settings.are_comparable:
         yield "No recorded setting differs."
-    yield from (_paragraph(sentence, 0) for sentence in missing)
+    yield from (_paragraph(sentence, 0) for sentence in settings.unrecorded)
 
 
 def _paragraph(sentence: str, indent: int = 2) -> str:

@@ -5,8 +5,6 @@ import math
 from layerscope.comparing.differences import Difference, gaps
 from layerscope.comparing.overlap import is_occasional
 from layerscope.comparing.pairs import RunPair
-from layerscope.comparing.settings import SettingChanges
-from layerscope.comparing.sources import ComparedRun
 from layerscope.comparing.stages import StepStage, stage_of, tensor_in
 from layerscope.errors import first_few
 from layerscope.texts import counted
@@ -69,11 +67,10 @@ def _breadth(pair: RunPair, measured: Difference) -> list[str]:
             f"{top.tag} the most ({change(top)})."
         ]
     family = measured.tag.partition("/")[0] + "/"
-    count = sum(
-        key.tag.startswith(family) and tensor_in(key.tag) is not None
-        for key, _ in pair.parting.earliest
+    count, total = (
+        sum(each.tag.startswith(family) and bool(tensor_in(each.tag)) for each in tagged)
+        for tagged in (pair.parting.earliest, pair.overlap.keys)
     )
-    total = sum(k.tag.startswith(family) and bool(tensor_in(k.tag)) for k in pair.overlap.keys)
     verb = "differs" if count == 1 else "differ"
     return [f"At step {measured.step:,}, {count:,} of {total:,} tags under {family} {verb}."]
 
@@ -147,24 +144,6 @@ def left_out(pair: RunPair) -> list[str]:
 def ignored(pair: RunPair) -> list[str]:
     tags = [key.tag for key in pair.overlap.ignored]
     return [f"Times, memory and ignored tags: {first_few(tags, 8)}."] if tags else []
-
-
-def unrecorded(runs: list[ComparedRun], settings: SettingChanges) -> list[str]:
-    """What is not known of the config and the code, so that silence is not taken for sameness."""
-    lacking: dict[tuple[str, ...], list[str]] = {}
-    for what, kinds in (("config", {"config", "hparams"}), ("commit", {"git"})):
-        names = [
-            r.name for r, has in zip(runs, settings.recorded, strict=True) if not kinds & {*has}
-        ]
-        lacking.setdefault(tuple(names), []).append(what)
-    said = [
-        f"No {' or '.join(whats)} is recorded for {', '.join(names)}. RunInfo records them."
-        for names, whats in lacking.items()
-        if names
-    ]
-    if settings.dirty:
-        said.append(f"The commit does not hold all the code of {', '.join(settings.dirty)}.")
-    return said
 
 
 def _by_tensor(tags: list[str]) -> str:

@@ -1,10 +1,11 @@
 """Counting a plain loop's batches, steps and epochs, so that each counts once."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from operator import length_hint
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -13,11 +14,11 @@ from torch import Tensor
 from layerscope.counting.counts import Counts
 from layerscope.manual_logging import values
 from layerscope.manual_logging.curves import Curves, LoaderPass, is_training, tag_of
-from layerscope.manual_logging.progress import Progress
 from layerscope.manual_logging.queue import LogQueue, UnreadScalar
 
 T = TypeVar("T")
 _LONGEST_WINDOW = 4096  # bounds the losses kept for an optimizer that never steps
+_MOST_MEANS = 12  # in a progress line
 
 
 @dataclass(frozen=True)
@@ -187,3 +188,40 @@ class PlainLoop:
 
     def _mean_loss(self) -> float | Tensor | None:
         return sum(self.losses) / len(self.losses) if self.losses else None
+
+
+class Progress:
+    """Progress lines: where the loop stands, and the means of what it has logged lately."""
+
+    def __init__(self, queue: LogQueue, started: float) -> None:
+        self._queue = queue
+        self._started = started
+        self._sums: dict[str, float] = defaultdict(float)
+        self._counts: dict[str, int] = defaultdict(int)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        self._queue.drain()
+        self._queue.listeners.append(self._take)
+        try:
+            yield
+        finally:
+            self._queue.listeners.remove(self._take)
+
+    def means(self) -> dict[str, float]:
+        self._queue.drain()
+        return {tag: total / self._counts[tag] for tag, total in self._sums.items()}
+
+    def line(self, step: int, *where: str) -> str:
+        """The next line, with the means since the last one."""
+        elapsed = timedelta(seconds=round(time.monotonic() - self._started))
+        means = [f"{tag} {mean:.4g}" for tag, mean in self.means().items()]
+        if len(means) > _MOST_MEANS:
+            means[_MOST_MEANS:] = [f"and {len(means) - _MOST_MEANS} more"]
+        self._sums.clear()
+        self._counts.clear()
+        return " | ".join([*where, f"step {step}", str(elapsed), *means])
+
+    def _take(self, tag: str, value: float) -> None:
+        self._sums[tag] += value
+        self._counts[tag] += 1

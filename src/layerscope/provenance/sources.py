@@ -3,6 +3,7 @@
 import os
 import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -58,13 +59,11 @@ def pack(root: Path, paths: Sequence[str], archive: Path) -> list[str]:
     left_out, room = [], MOST_BYTES
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as packed:
         for path in paths:
-            try:
+            with suppress(OSError, UnicodeError):
                 if (size := (root / path).stat().st_size) <= min(MOST_FILE_BYTES, room):
                     packed.write(root / path, path)
                     room -= size
                     continue
-            except (OSError, UnicodeError):
-                pass
             left_out.append(path)
     return left_out
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from layerscope import options
 from layerscope.report.contents import gather
-from layerscope.report.document import save_page
+from layerscope.report.document import page_path, report_page, write_page
 from layerscope.runs.snapshot import Snapshot
 
 __all__ = ["write_report"]
@@ -33,13 +33,9 @@ def write_report(
     globs = options.strings("tensors", "*" if tensors is None else tensors)
     snapshot = Snapshot(Path(run).expanduser(), attempt)
     name = "report.html" if attempt is None else f"report-attempt-{attempt}.html"
-    path = snapshot.folder / name if out is None else Path(out).expanduser()
-    if path.is_dir():
-        path /= name
-    if path.suffix.lower() not in (".html", ".htm"):  # and a slip cannot overwrite the records
-        raise ValueError(f"The report's name must end in .html, got {path}")
+    path = page_path(snapshot.folder if out is None else out, name)
     contents = gather(snapshot)
-    save_page(contents, path)
+    write_page(report_page(contents), path)
     if figures is not None:
         from layerscope.report.figures import save_figures
 

@@ -30,13 +30,17 @@ class Curve:
 
 @dataclass(frozen=True, slots=True)
 class Chart:
-    """Curves that share their axes. `tensor` is set for those of one parameter or module."""
+    """Curves that share their axes. `tensor` is set for those of one parameter or module.
+
+    In a comparison, the curves are one `tag` in each run, and bear the runs' names.
+    """
 
     title: str
     axis: str
     section: str
     tensor: str | None
     curves: list[Curve]
+    tag: str = ""
 
 
 def make_curve(tag: str, x: NDArray[np.int64], y: NDArray[np.float64], points: int) -> Curve:

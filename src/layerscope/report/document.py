@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import html
+import os
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -11,8 +12,9 @@ from string import Template
 from layerscope.report.contents import Contents
 from layerscope.report.payload import to_json
 from layerscope.runs.files import replacing
+from layerscope.texts import storable
 
-_LIBRARY = "vendor/uplot"
+_LIBRARY = "report/vendor/uplot"
 _SCRIPTS = (
     *("data", "dom", "plot", "curves", "address", "timeline", "labels", "statistics", "colours"),
     *("grids", "heat_maps", "depth_maps", "matrices", "histograms", "slides", "ranking"),
@@ -20,30 +22,50 @@ _SCRIPTS = (
 )
 
 
-def _source(path: str) -> str:
-    return files("layerscope.report").joinpath(path).read_text(encoding="utf-8")
+def source(path: str) -> str:
+    return files("layerscope").joinpath(path).read_text(encoding="utf-8")
 
 
-def save_page(contents: Contents, path: Path) -> None:
-    write_page(page_text(contents.title, contents, _SCRIPTS), path)
+def report_page(contents: Contents) -> str:
+    return page_text(contents.title, contents, _SCRIPTS)
 
 
 def page_text(
     title: str, data: object, scripts: Sequence[str], more_script: str = "", more_style: str = ""
 ) -> str:
     """A page that runs the named `scripts` of `page/`, and then `more_script`, on the data."""
-    own = "\n".join(_source(f"page/{name}.js") for name in scripts) + more_script
-    licence, library = _source(f"{_LIBRARY}/LICENSE"), _source(f"{_LIBRARY}/uPlot.iife.min.js")
+    own = "\n".join(source(f"report/page/{name}.js") for name in scripts) + more_script
+    licence, library = source(f"{_LIBRARY}/LICENSE"), source(f"{_LIBRARY}/uPlot.iife.min.js")
     script = f'/* uPlot: {licence}*/\n{library}\n(() => {{\n"use strict";\n{own}}})();'
-    return Template(_source("page/index.html")).substitute(
+    return Template(source("report/page/index.html")).substitute(
         title=html.escape(title),
-        style=_source(f"{_LIBRARY}/uPlot.min.css") + _source("page/style.css") + more_style,
+        style=source(f"{_LIBRARY}/uPlot.min.css") + source("report/page/style.css") + more_style,
         data=to_json(data),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
+def page_path(path: str | os.PathLike[str], default_name: str) -> Path:
+    """The file that a page is written to. `path` may be its folder."""
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file /= default_name
+    if file.suffix.lower() not in (".html", ".htm"):  # and a slip cannot overwrite the records
+        raise ValueError(f"The page's name must end in .html, got {file}")
+    return file
+
+
 def write_page(page: str, path: Path) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(page.encode(errors="backslashreplace"))
+
+
+def framed(page: str, title: str) -> str:
+    """The page in a frame of its own, from which neither styles nor scripts reach a notebook."""
+    # Without a base, a link to a place in the page would lead to the notebook's address.
+    page = page.replace("<head>", '<head><base href="about:srcdoc">', 1)
+    return storable(
+        f'<iframe sandbox="allow-scripts" title="{html.escape(title)}" '
+        f'style="width: 100%; height: 760px; border: 0" srcdoc="{html.escape(page)}"></iframe>'
+    )

@@ -64,7 +64,7 @@ def _stretch(
 
     curves = [make_curve(tag, *points, 2000) for tag, points in cut(losses).items()]
     maps = [
-        heat_map_of(_TITLES[family], family, "StepRecorder", cut(series), {}, cells)
+        heat_map_of(_TITLES[family], family, "StepRecorder", {family: cut(series)}, cells)
         for family, series in families.items()
     ]
     loss = Chart("Loss", "step", "faults", None, curves)

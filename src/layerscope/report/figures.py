@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 from tqdm import tqdm
 
@@ -25,10 +25,11 @@ from layerscope.report.curves import Chart
 from layerscope.report.distributions import Distribution
 from layerscope.report.heat_maps import MEASURED, NON_FINITE, HeatMap
 from layerscope.runs.files import safe_name
+from layerscope.runs.plots import DRAWABLE, draw_curves, label_axes
 from layerscope.runs.snapshot import Snapshot
+from layerscope.texts import printable
 
 _RED = "#ff1f3d"
-_DRAWABLE = 1e100  # matplotlib's scales overflow well before the largest float
 _MOST_LABELS = 60
 
 
@@ -75,8 +76,7 @@ def _panels(plots: Sequence[Chart | Distribution]) -> Figure:
     down = math.ceil(len(plots) / across)
     figure = new_figure(6.4 * across, 3.4 * down)
     for index, plot in enumerate(plots):
-        axes = figure.add_subplot(down, across, index + 1, xlabel=_label(plot.axis))
-        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+        axes = figure.add_subplot(down, across, index + 1)
         if isinstance(plot, Chart):
             _curves(axes, plot)
         else:
@@ -84,35 +84,14 @@ def _panels(plots: Sequence[Chart | Distribution]) -> Figure:
     return figure
 
 
-def _label(text: str, most: int = 60) -> str:
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
-    return text if len(text) <= most else f"…{text[1 - most :]}"
-
-
-def _log_if_wide(axes: Axes, values: NDArray[np.float64]) -> None:
-    """Switch to a log axis where the values are positive and span two orders of magnitude."""
-    if len(values) and 0 < values.min() < values.max() / 100:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")  # the default one writes formulas
-
-
 def _curves(axes: Axes, chart: Chart) -> None:
-    lines, seen = [], []
-    for curve in chart.curves:
-        finite = np.isfinite(curve.y)
-        y = np.where(finite, curve.y.clip(-_DRAWABLE, _DRAWABLE), np.nan)
-        lines += axes.plot(curve.x, y, linewidth=1.2, marker="." if len(y) <= 30 else "")
-        across = axes.get_xaxis_transform()
-        axes.vlines(curve.x[~finite], 0, 1, _RED, linewidth=0.6, alpha=0.5, transform=across)
-        seen.append(y[finite])
-    if chart.section == "memory":
+    is_memory = chart.section == "memory"
+    draw_curves(axes, {c.tag: (c.x, c.y) for c in chart.curves}, False if is_memory else None)
+    label_axes(axes, chart.title, chart.axis)
+    if is_memory:
         axes.yaxis.set_major_formatter(EngFormatter("B"))
-    else:
-        _log_if_wide(axes, np.concatenate(seen))
-    if len(lines) > 1:
-        axes.legend(lines, [f" {_label(curve.tag, 40)}" for curve in chart.curves], frameon=False)
-    axes.set_title(_label(chart.title))
-    axes.grid(alpha=0.25)
+    elif axes.get_yscale() == "log":
+        axes.yaxis.set_major_formatter("{x:g}")  # the default one writes formulas
 
 
 def _bounds(first: NDArray[np.int64], last: NDArray[np.int64]) -> NDArray[np.float64]:
@@ -121,7 +100,7 @@ def _bounds(first: NDArray[np.int64], last: NDArray[np.int64]) -> NDArray[np.flo
 
 def _distribution(axes: Axes, found: Distribution) -> None:
     bounds = _bounds(found.x, found.x)
-    low, high = (ends.clip(-_DRAWABLE, _DRAWABLE) for ends in (found.min, found.max))
+    low, high = (ends.clip(-DRAWABLE, DRAWABLE) for ends in (found.min, found.max))
     edges = np.linspace(low, high, found.levels.shape[1] + 1, axis=1)
     steps, bins = np.nonzero(found.levels)
     xs = bounds[steps[:, None] + np.array([0, 1, 1, 0])]
@@ -147,7 +126,7 @@ def _distribution(axes: Axes, found: Distribution) -> None:
         if 0 < span < (high.max() - low.min()) / 5:  # a spike would flatten all the other steps
             axes.set_ylim(max(low.min(), usual[0] - span), min(high.max(), usual[1] + span))
     axes.set_xlim(bounds[0], bounds[-1])
-    axes.set_title(_label(found.tag))
+    label_axes(axes, found.tag, found.axis)
 
 
 def _heat_map(heat_map: HeatMap) -> Figure:
@@ -156,10 +135,10 @@ def _heat_map(heat_map: HeatMap) -> Figure:
     axes = figure.add_subplot(title=f"{heat_map.title} ({heat_map.family})", xlabel="step")
     bounds = _bounds(heat_map.first, heat_map.last)
     measured = heat_map.states == MEASURED
-    values = heat_map.values.clip(0, _DRAWABLE)
+    values = heat_map.values.clip(0, DRAWABLE)
     positive = values[measured & (values > 0)]
     low, high = np.quantile(positive, [0.01, 0.99], method="nearest") if len(positive) else (1, 1)
-    low = max(low, 1 / _DRAWABLE)
+    low = max(low, 1 / DRAWABLE)
     mesh = axes.pcolormesh(
         bounds,
         np.arange(rows + 1),
@@ -177,6 +156,6 @@ def _heat_map(heat_map: HeatMap) -> Figure:
     middles = (heat_map.first + heat_map.last) / 2
     axes.scatter(middles[column], row + 0.5, 14, _RED, marker="s", linewidths=0)
     named = range(0, rows, math.ceil(rows / _MOST_LABELS))
-    axes.set_yticks([i + 0.5 for i in named], [_label(heat_map.rows[i], 40) for i in named])
+    axes.set_yticks([i + 0.5 for i in named], [printable(heat_map.rows[i], 40) for i in named])
     axes.set(xlim=(bounds[0], bounds[-1]), ylim=(rows, 0))
     return figure

@@ -15,29 +15,15 @@ _MOST_CELLS = 80_000  # of a map on the first screen
 _OTHER_CELLS = 120_000  # of all other maps together
 _MOST_COLUMNS = 160  # fewer than a map has pixels, so that none is hidden
 
-
-@dataclass(frozen=True, slots=True)
-class _Recipe:
-    title: str
-    families: tuple[str, ...]  # the first one that the run has is drawn
-    marks: str  # the family that counts this kind's non-finite values
-    probe: str
-
-
-_RECIPES = (
-    _Recipe(
+# Each has a title, a probe, and families of which the first that the run has is drawn.
+_FIRST_MAPS = (
+    (
         "Gradient size",
-        ("gradient_norm", "gradient_rms", "gradient_std", "gradient_abs_max"),
-        "gradient_non_finite",
         "GradientHistograms",
+        ("gradient_norm", "gradient_rms", "gradient_std", "gradient_abs_max"),
     ),
-    _Recipe("Update ratio", ("update_ratio",), "parameter_non_finite", "WeightStats"),
-    _Recipe(
-        "Activation spread",
-        ("activation_std", "activation_rms"),
-        "activation_non_finite",
-        "ActivationStats",
-    ),
+    ("Update ratio", "WeightStats", ("update_ratio",)),
+    ("Activation spread", "ActivationStats", ("activation_std", "activation_rms")),
 )
 _OTHER_TITLES = {
     "parameter_norm": "Weight norm",
@@ -83,7 +69,11 @@ def make_heat_maps(series: Mapping[str, Points]) -> list[HeatMap]:
             defined = np.isfinite(y) | ~np.isin(x, steps[norms == 0])
             if not defined.all():
                 families["update_ratio"][name] = x[defined], y[defined]
-    return [_make(recipe, families, _MOST_CELLS) for recipe in _RECIPES]
+    maps = []
+    for title, probe, choices in _FIRST_MAPS:
+        family = next((name for name in choices if name in families), choices[0])
+        maps.append(heat_map_of(title, family, probe, families, _MOST_CELLS))
+    return maps
 
 
 def make_other_maps(series: Mapping[str, Points], made: Collection[str]) -> list[HeatMap]:
@@ -92,12 +82,8 @@ def make_other_maps(series: Mapping[str, Points], made: Collection[str]) -> list
     left = [name for name in families if name not in made and not name.endswith("_non_finite")]
     needs = [len(families[name]) * _MOST_COLUMNS for name in left]
     cells = int(min(thinning.fair_share(needs, _OTHER_CELLS), _MOST_CELLS))
-    maps = []
-    for name in left:
-        kind = "activation_gradient" if "activation_gradient" in name else name.partition("_")[0]
-        title = _OTHER_TITLES.get(name, name.replace("_", " ").capitalize())
-        maps.append(_make(_Recipe(title, (name,), f"{kind}_non_finite", ""), families, cells))
-    return maps
+    titles = {name: _OTHER_TITLES.get(name, name.replace("_", " ").capitalize()) for name in left}
+    return [heat_map_of(title, name, "", families, cells) for name, title in titles.items()]
 
 
 def _by_family(series: Mapping[str, Points]) -> _Families:
@@ -108,22 +94,14 @@ def _by_family(series: Mapping[str, Points]) -> _Families:
     return families
 
 
-def _make(recipe: _Recipe, families: _Families, most_cells: int) -> HeatMap:
-    family = next((name for name in recipe.families if name in families), recipe.families[0])
-    measured = families.get(family, {})
-    marks = {name: m for name, m in families.get(recipe.marks, {}).items() if name in measured}
-    return heat_map_of(recipe.title, family, recipe.probe, measured, marks, most_cells)
-
-
 def heat_map_of(
-    title: str,
-    family: str,
-    probe: str,
-    measured: Mapping[str, Points],
-    marks: Mapping[str, Points],
-    most_cells: int,
+    title: str, family: str, probe: str, families: _Families, most_cells: int
 ) -> HeatMap:
-    """`marks` count the non-finite values of the rows that are `measured`."""
+    """A cell is also non-finite where one of the `families` counts such values in its tensor."""
+    kind = "activation_gradient" if "activation_gradient" in family else family.partition("_")[0]
+    counters = families.get(f"{'parameter' if kind == 'update' else kind}_non_finite", {})
+    measured = families.get(family, {})
+    marks = {name: points for name, points in counters.items() if name in measured}
     steps = np.empty(0, np.int64)
     for x, _ in (*measured.values(), *marks.values()):
         if not np.array_equal(x, steps):
@@ -146,8 +124,6 @@ def heat_map_of(
         if name in marks:
             x, counts = marks[name]
             cells, firsts = np.unique(np.searchsorted(last, x[counts > 0]), return_index=True)
-            states[row, cells], offsets[row, cells] = (
-                NON_FINITE,
-                x[counts > 0][firsts] - first[cells],
-            )
+            states[row, cells] = NON_FINITE
+            offsets[row, cells] = x[counts > 0][firsts] - first[cells]
     return HeatMap(title, family, probe, rows, first, last, values, states, offsets)

@@ -20,10 +20,6 @@ from layerscope.texts import storable
 STEP_AXIS = "step"
 
 
-def axis_of(frame: Frame) -> str:
-    return STEP_AXIS if frame.axis is None else storable(frame.axis.name)
-
-
 class SeriesNumbers:
     """The number of each (kind, axis, tag), cached between transactions."""
 
@@ -82,7 +78,7 @@ class Transaction:
         self.db.execute(f"DELETE FROM items WHERE {condition}", values)
 
 
-Change = Callable[[Transaction], None]
+Change = Callable[[Transaction], object]
 
 
 def add_frame(folder: Path, frame: Frame, latest_only: Callable[[str], bool]) -> Change:
@@ -108,7 +104,7 @@ def add_frame(folder: Path, frame: Frame, latest_only: Callable[[str], bool]) ->
         for kind, found in kinds.items()
         if found
     ]
-    axis, now = axis_of(frame), time.time()
+    axis, now = STEP_AXIS if frame.axis is None else storable(frame.axis.name), time.time()
     counts = np.array([frame.step, frame.epoch, frame.x], np.int64).tolist()
 
     def change(to: Transaction) -> None:
@@ -137,11 +133,7 @@ def add_frame(folder: Path, frame: Frame, latest_only: Callable[[str], bool]) ->
 
 def set_position(position: Position, running: bool) -> Change:
     value = positions.encode(position, running)
-
-    def change(to: Transaction) -> None:
-        to.db.execute("INSERT OR REPLACE INTO state VALUES ('position', ?)", (value,))
-
-    return change
+    return lambda to: to.db.execute("INSERT OR REPLACE INTO state VALUES ('position', ?)", (value,))
 
 
 _IS_CURRENT = """NOT EXISTS (
@@ -150,12 +142,8 @@ _IS_CURRENT = """NOT EXISTS (
 
 def file_under_previous(step: int) -> Change:
     """Have the frames of `step` belong to the step before it. Their x-values stay."""
-
-    def change(to: Transaction) -> None:
-        query = f"UPDATE frames SET step = step - 1 WHERE step = ? AND {_IS_CURRENT}"
-        to.db.execute(query, (int(step),))
-
-    return change
+    query = f"UPDATE frames SET step = step - 1 WHERE step = ? AND {_IS_CURRENT}"
+    return lambda to: to.db.execute(query, (int(step),))
 
 
 @dataclass(slots=True)
@@ -199,17 +187,13 @@ def clear_all(to: Transaction) -> None:
         to.db.execute(f"DELETE FROM {table}")
 
 
-def clear_tag(tag: str) -> Change:
+def clear_tag(tag: str, to: Transaction) -> None:
     tag = storable(tag)
-
-    def change(to: Transaction) -> None:
-        to.delete_items("tag = ?", tag)
-        query = "SELECT kind, number FROM series WHERE tag = ?"
-        for kind, number in to.db.execute(query, (tag,)).fetchall():
-            with decoding(to.folder, f"a {kind} pack"):
-                _clear_series(to.db, kind, *divmod(number, packs.BLOCK))
-
-    return change
+    to.delete_items("tag = ?", tag)
+    query = "SELECT kind, number FROM series WHERE tag = ?"
+    for kind, number in to.db.execute(query, (tag,)).fetchall():
+        with decoding(to.folder, f"a {kind} pack"):
+            _clear_series(to.db, kind, *divmod(number, packs.BLOCK))
 
 
 def _clear_series(db: sqlite3.Connection, kind: str, block: int, slot: int) -> None:

@@ -6,7 +6,8 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
@@ -41,14 +42,12 @@ def sync(path: Path) -> None:
 
 def sync_names(folder: Path) -> None:
     """Push a folder's list of names to the disk, where the system can."""
-    try:
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-    except OSError:  # Windows and some network file systems cannot sync a folder
-        pass
 
 
 @contextmanager
@@ -76,12 +75,8 @@ def claim_next(parent: Path, prefix: str) -> Path:
     parent.mkdir(parents=True, exist_ok=True)
     numbered = re.compile(rf"{re.escape(prefix)}-([0-9]+)")
     taken = [int(found[1]) for name in os.listdir(parent) if (found := numbered.fullmatch(name))]
-    number = max(taken, default=0)
-    while True:
-        number += 1
-        folder = parent / f"{prefix}-{number}"
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        return folder
+    for number in count(max(taken, default=0) + 1):
+        with suppress(FileExistsError):
+            (parent / f"{prefix}-{number}").mkdir()
+            break
+    return parent / f"{prefix}-{number}"

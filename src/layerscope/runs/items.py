@@ -5,7 +5,8 @@ import re
 import shutil
 import uuid
 import wave
-from dataclasses import asdict, astuple, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from itertools import chain
 from numbers import Real
 from pathlib import Path
@@ -22,6 +23,7 @@ from layerscope.runs.schema import DATABASE, UnreadableRecord, damaged, decoding
 from layerscope.texts import storable
 
 MEDIA = "media"
+_SUFFIXES = {"image": ".png", "audio": ".wav", "matrix": ".npy", "points": ".npz", "artifact": ""}
 
 
 def _setting(value: object) -> object:
@@ -30,7 +32,7 @@ def _setting(value: object) -> object:
 
 _TEXT = format  # a probe of the user's may have put a number where a text belongs
 _SHAPES = [[int]]
-_FORMS = {
+_FORMS: dict[str, dict[str, Any]] = {
     "image": {"caption": _TEXT},
     "audio": {},
     "matrix": {"row_labels": [storable], "column_labels": [storable], "show_values": object},
@@ -71,11 +73,15 @@ class Item:
 
 
 def to_json(value: object) -> str:
-    """JSON text, with NumPy's numbers as plain ones."""
+    """JSON text, with NumPy's numbers as plain ones, and a record's parts as lists."""
 
     def plain(other: object) -> Any:
         if isinstance(other, np.generic):
             return other.item()
+        if isinstance(other, Mapping):
+            return dict(other)
+        if isinstance(other, r.Node | r.Layer | r.Note):
+            return [getattr(other, field.name) for field in fields(other)]
         raise TypeError(f"A run folder cannot store {other!r}: it is not plain JSON data")
 
     return json.dumps(value, default=plain)
@@ -89,52 +95,40 @@ def locate(folder: Path, file: str) -> Path:
     return path
 
 
+def name_of(kind: type) -> str:
+    return kind.__name__.lower()
+
+
 def store(folder: Path, step: int, record: r.Record) -> Item:
     """Write the record's file, if it has one, and return its row."""
-    file = None
-
-    def new_path(suffix: str) -> Path:
-        nonlocal file
+    kind, file = options.choice("a record's kind", name_of(type(record)), _FORMS), None
+    if kind in _SUFFIXES:
         # The random part keeps a superseded record's file, and several of one step, apart.
-        file = f"{MEDIA}/{safe_name(record.tag)}/{step:08d}-{uuid.uuid4().hex[:8]}{suffix}"
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        return folder / file
+        file = f"{MEDIA}/{safe_name(record.tag)}/{step:08d}-{uuid.uuid4().hex[:8]}{_SUFFIXES[kind]}"
+        _write_media(record, folder / file, folder)
+    if isinstance(record, r.Artifact):
+        data = {"name": Path(record.path).resolve().name}
+    else:
+        data = {name: getattr(record, name) for name in _FORMS[kind]}
+    notes = to_json(record.notes) if isinstance(record, r.Text) and record.notes else None
+    return Item(kind, record.tag, file, to_json(data), notes)
 
-    data: dict[str, Any] = {}
+
+def _write_media(record: r.Record, path: Path, folder: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     match record:
         case r.Image():
-            new_path(".png").write_bytes(png_bytes(record.pixels))
-            data = {"caption": record.caption}
+            path.write_bytes(png_bytes(record.pixels))
         case r.Audio():
-            new_path(".wav").write_bytes(wav_bytes(record.samples, record.sample_rate))
+            path.write_bytes(wav_bytes(record.samples, record.sample_rate))
         case r.Matrix():
-            np.save(new_path(".npy"), np.asarray(record.values, np.float64))
-            data = {f.name: getattr(record, f.name) for f in fields(record)[2:]}
+            np.save(path, np.asarray(record.values, np.float64))
         case r.Points(colors=None):
-            np.savez(new_path(".npz"), positions=record.positions)
+            np.savez(path, positions=record.positions)
         case r.Points():
-            np.savez(new_path(".npz"), positions=record.positions, colors=np.asarray(record.colors))
+            np.savez(path, positions=record.positions, colors=np.asarray(record.colors))
         case r.Artifact():
-            _copy(Path(record.path), new_path(""), folder)
-            data = {"name": Path(record.path).resolve().name}
-        case r.Text():
-            notes = to_json(list(map(astuple, record.notes))) if record.notes else None
-            return Item("text", record.tag, None, to_json({"text": record.text}), notes)
-        case r.HParams():
-            data = {"values": dict(record.values), "metrics": dict(record.metrics)}
-        case r.Graph():
-            data = {
-                "nodes": [
-                    [n.name, n.op, n.scope, n.shapes, n.dtypes, dict(n.attributes)]
-                    for n in record.nodes
-                ],
-                "edges": record.edges,
-                "layers": [[getattr(x, f.name) for f in fields(x)] for x in record.layers],
-                "prefix": record.prefix,
-            }
-        case _:
-            data = {name: value for name, value in asdict(record).items() if name != "tag"}
-    return Item(type(record).__name__.lower(), record.tag, file, to_json(data))
+            _copy(Path(record.path), path, folder)
 
 
 def _copy(source: Path, holder: Path, run: Path) -> None:

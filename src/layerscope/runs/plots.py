@@ -1,7 +1,7 @@
 """Scalars as a matplotlib figure that touches neither pyplot nor the user's backend."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from layerscope import options
 from layerscope.runs.selection import scalar_columns
@@ -21,7 +22,7 @@ _DISTINCT_COLOURS = 10
 _MOST_LABELS, _LONGEST_LABEL = 16, 48
 _FEW_POINTS = 30
 _WIDE_RANGE = 100  # the largest value over the smallest, from which the scale is logarithmic
-_DRAWABLE = 1e100  # matplotlib's scales overflow well before the largest float
+DRAWABLE = 1e100  # matplotlib's scales overflow well before the largest float
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
@@ -40,31 +41,42 @@ def draw(snapshot: Snapshot, tags: str | Sequence[str], axis: str, log: bool | N
     figure = NotebookFigure((8.5, 4.2), dpi=100, facecolor="white", layout="constrained")
     FigureCanvasAgg(figure)
     axes = figure.add_subplot()
-    colours = colormaps["tab10"](range(len(columns)))
-    if len(columns) > _DISTINCT_COLOURS:  # a ramp, in which depth can be read
-        colours = colormaps["viridis"](np.linspace(0, 0.92, len(columns)))
+    curves = {column.series.tag: (column.along(axis), column.heads) for column in columns}
+    draw_curves(axes, curves, None if log is None else options.flag("log", log))
+    title = ", ".join(curves if len(curves) == 1 else options.strings("tags", tags))
+    label_axes(axes, title, axis)
+    return figure
+
+
+def label_axes(axes: Axes, title: str, axis: str) -> None:
+    axes.set_title(printable(title, 60), loc="left", **_AS_TEXT)
+    axes.set_xlabel(printable(axis, 60), **_AS_TEXT)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+
+
+def draw_curves(
+    axes: Axes, curves: Mapping[str, tuple[NDArray[Any], NDArray[Any]]], log: bool | None
+) -> None:
+    """The x and y of each tag. With `log=None`, their range decides on the scale."""
+    colours = colormaps["tab10"](range(len(curves)))
+    if len(curves) > _DISTINCT_COLOURS:  # a ramp, in which depth can be read
+        colours = colormaps["viridis"](np.linspace(0, 0.92, len(curves)))
     lines, broken = [], []
-    for column, colour in zip(columns, colours, strict=True):
-        x, y = column.along(axis), column.heads
+    for (tag, (x, y)), colour in zip(curves.items(), colours, strict=True):
         finite = np.isfinite(y)
         broken.append(x[~finite])
-        y = np.where(finite, y.clip(-_DRAWABLE, _DRAWABLE), np.nan)
+        y = np.where(finite, y.clip(-DRAWABLE, DRAWABLE), np.nan)
         marker = "." if finite.sum() <= _FEW_POINTS else ""
-        lines += axes.plot(x, y, color=colour, marker=marker, lw=1.2, label=column.series.tag)
-    if _is_wide(lines) if log is None else options.flag("log", log):
+        lines += axes.plot(x, y, color=colour, marker=marker, lw=1.2, label=tag)
+    if _is_wide(lines) if log is None else log:
         axes.set_yscale("log")
     if len(steps := np.unique(np.concatenate(broken))):
         top = axes.get_xaxis_transform()
         axes.plot(steps, np.ones(len(steps)), "rv", transform=top, clip_on=False)
         axes.set_title("red: not finite", loc="right", color="red", fontsize="small")
-    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
-    axes.set_xlabel(printable(axis), **_AS_TEXT)
     axes.grid(alpha=0.25)
-    title = columns[0].series.tag if len(lines) == 1 else ", ".join(options.strings("tags", tags))
-    axes.set_title(printable(title, 60), loc="left", **_AS_TEXT)
     if len(lines) > 1:
-        _add_legend(axes, lines, [column.series.tag for column in columns])
-    return figure
+        _add_legend(axes, lines, list(curves))
 
 
 def _is_wide(lines: list[Line2D]) -> bool:

@@ -3,24 +3,23 @@
 import difflib
 import os
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
+import numpy as np
+
+from layerscope.errors import require
 from layerscope.records import NOTES_TAG, Finding, Note, Position, Record, Text
 from layerscope.runs.changes import STEP_AXIS
-from layerscope.runs.data_frames import data_frame
-from layerscope.runs.inline import framed_report
 from layerscope.runs.packs import HISTOGRAM, LOSS, SCALAR
-from layerscope.runs.snapshot import Column, Entry, Series, Snapshot
+from layerscope.runs.selection import scalar_columns
+from layerscope.runs.snapshot import Column, Snapshot
 from layerscope.summary import Summary
 from layerscope.texts import storable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
-
-_Tagged = TypeVar("_Tagged", Entry, Series)
 
 
 class Run:
@@ -36,7 +35,11 @@ class Run:
         return f"<Run {str(self.path)!r} at step {self.position.step}>"
 
     def _repr_html_(self) -> str:
-        return framed_report(self._snapshot)
+        from layerscope.report import contents, document  # they are built on this package
+
+        attempt = self._snapshot.attempt if self._snapshot.attempt < self.attempts else None
+        page = document.report_page(contents.gather(Snapshot(self.path, attempt)))
+        return document.framed(page, f"Report of {self.path.name}")
 
     @property
     def path(self) -> Path:
@@ -73,7 +76,8 @@ class Run:
 
     def records(self, tag: str) -> list[tuple[int, Record]]:
         """A tag's (step, record) pairs of the other kinds: images, texts, tables and so on."""
-        entries = self._entries.get(storable(tag))
+        stored = storable(tag)
+        entries = [entry for entry in self._snapshot.entries if entry.tag == stored]
         if not entries:
             raise self._unknown("such record", tag, [e.tag for e in self._snapshot.entries])
         found = [(entry.x, self._snapshot.record(entry)) for entry in entries]
@@ -81,13 +85,11 @@ class Run:
 
     def findings(self) -> list[Finding]:
         """What `Diagnostics` found, in order. Empty also where it did not run."""
-        found = [self._snapshot.record(e) for e in self._snapshot.entries if e.kind == "finding"]
-        return [record for record in found if isinstance(record, Finding)]
+        return self._snapshot.records(Finding)
 
     def notes(self) -> list[Note]:
         """What layerscope said about its own measurements, in order."""
-        found = [self._snapshot.record(e) for e in self._snapshot.entries if e.tag == NOTES_TAG]
-        return [note for record in found if isinstance(record, Text) for note in record.notes]
+        return [note for text in self._snapshot.records(Text, NOTES_TAG) for note in text.notes]
 
     def to_pandas(self, tags: str | Sequence[str] = "*", *, axis: str = "step") -> "DataFrame":
         """The scalars in long form, with the columns `step`, `tag` and `value`. It needs pandas.
@@ -101,7 +103,16 @@ class Run:
             axis: Another axis, such as "epoch", takes the tags that were logged by it, and is the
                 first column.
         """
-        return data_frame(self._snapshot, tags, axis)
+        pandas = require("pandas", "pandas")
+        columns = scalar_columns(self._snapshot, tags, axis)
+        names = np.array([column.series.tag for column in columns], object)
+        return pandas.DataFrame(
+            {
+                axis: np.concatenate([np.empty(0, np.int64), *(c.along(axis) for c in columns)]),
+                "tag": names.repeat([len(column.rows) for column in columns]),
+                "value": np.concatenate([np.empty(0), *(column.heads for column in columns)]),
+            }
+        )
 
     def plot(
         self, tags: str | Sequence[str], *, axis: str = "step", log: bool | None = None
@@ -121,17 +132,9 @@ class Run:
 
         return draw(self._snapshot, tags, axis, log)
 
-    @cached_property
-    def _entries(self) -> dict[str, list[Entry]]:
-        return _by_tag(self._snapshot.entries)
-
-    @cached_property
-    def _series(self) -> dict[str, list[Series]]:
-        return _by_tag(self._snapshot.series)
-
     def _column(self, kinds: tuple[str, ...], tag: str, axis: str | None) -> Column:
-        axes = {s.axis: s for s in self._series.get(storable(tag), ()) if s.kind in kinds}
-        axis = axis and storable(axis)
+        stored, axis = storable(tag), axis and storable(axis)
+        axes = {s.axis: s for s in self._snapshot.series if s.tag == stored and s.kind in kinds}
         if axes and axis is not None and axis not in axes:
             raise KeyError(f"{tag!r} has no axis {axis!r}; it was logged by {', '.join(axes)}")
         if axes:
@@ -150,13 +153,6 @@ class Run:
 
 def snapshot_of(run: Run) -> Snapshot:
     return run._snapshot  # noqa: SLF001
-
-
-def _by_tag(things: list[_Tagged]) -> dict[str, list[_Tagged]]:
-    found: dict[str, list[_Tagged]] = {}
-    for each in things:
-        found.setdefault(each.tag, []).append(each)
-    return found
 
 
 def load_run(path: str | os.PathLike[str], attempt: int | None = None) -> Run:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from layerscope.runs import items, packs, positions, schema
 from layerscope.runs.packs import BLOCK, LOSS, SCALAR, Values
 from layerscope.summary import Summary
 
+_R = TypeVar("_R", bound=Record)
 _FRAME = np.dtype([("id", "i8"), ("step", "i8"), ("epoch", "i8"), ("x", "i8"), ("time", "f8")])
 _PAGE = 2000  # rows a query, so that the writer is never locked out for long
 
@@ -167,23 +168,28 @@ class Snapshot:
             rows = db.execute(query).fetchall()
         return [Entry(*row) for row in rows if row[3] in self._row_of]
 
-    def item(self, entry: Entry) -> items.Item | None:
-        """An entry's row, or None if the writer has since replaced it with a later one."""
+    def records(self, kind: type[_R], start: str = "") -> list[_R]:
+        """The records of one kind whose tags start so, in the order in which they were written."""
+        name = items.name_of(kind)
+        entries = [e for e in self.entries if e.kind == name and e.tag.startswith(start)]
+        return [record for record in map(self.record, entries) if isinstance(record, kind)]
+
+    def record(self, entry: Entry) -> Record | None:
+        """An entry's record, or None if the writer has since replaced it with a later one."""
+        item = self._item(entry)
+        try:
+            return None if item is None else items.restore(self.folder, item)
+        except schema.UnreadableRecord:
+            if self._item(entry) is None:
+                return None
+            raise
+
+    def _item(self, entry: Entry) -> items.Item | None:
         with schema.connect(self.folder) as db:
             query = """SELECT kind, tag, file, data, value
                 FROM items LEFT JOIN state ON key = 'notes ' || id WHERE id = ?"""
             row = db.execute(query, (entry.id,)).fetchone()
         return None if row is None else items.Item(*row)
-
-    def record(self, entry: Entry) -> Record | None:
-        """An entry's record, or None if the writer has since replaced it with a later one."""
-        item = self.item(entry)
-        try:
-            return None if item is None else items.restore(self.folder, item)
-        except schema.UnreadableRecord:
-            if self.item(entry) is None:
-                return None
-            raise
 
 
 def _paged(

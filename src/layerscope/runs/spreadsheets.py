@@ -25,12 +25,10 @@ def write_csv(snapshot: Snapshot, folder: Path) -> None:
     _write(
         folder / "histograms.csv", (*_PLACE, *FIELDS, "counts"), _rows(snapshot, histograms=True)
     )
-    records = (snapshot.record(entry) for entry in snapshot.entries if entry.kind == "finding")
-    findings = (
+    findings = [
         (as_text(f.kind), as_text(f.where), f.step, as_text(f.message))
-        for f in records
-        if isinstance(f, Finding)
-    )
+        for f in snapshot.records(Finding)
+    ]
     _write(folder / "findings.csv", ("kind", "where", "step", "message"), findings)
 
 

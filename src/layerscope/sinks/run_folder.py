@@ -5,6 +5,7 @@ import sys
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -196,7 +197,7 @@ class RunFolder:
         if tag is None:
             self._submit(changes.clear_all)
         else:
-            self._submit(changes.clear_tag(options.text("tag", tag)))
+            self._submit(partial(changes.clear_tag, options.text("tag", tag)))
         self.flush()
 
     def reset_counters(self) -> None:

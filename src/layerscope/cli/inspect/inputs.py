@@ -60,9 +60,8 @@ def random_inputs(
     if vocabulary and all(dtype.is_floating_point for _, _, dtype in parsed):
         hint += f" For token ids, write {shapes[0]}:int64."
     subject = " ".join(f"--input-shape {text}" for text in shapes)
-    return _tried(
-        model, (batch() for _ in count()), key, lambda whole: whole, examples, subject, hint
-    )
+    endless = (batch() for _ in count())
+    return _tried(model, endless, key, lambda whole: whole, examples, subject, hint)
 
 
 def given_inputs(

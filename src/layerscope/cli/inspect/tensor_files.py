@@ -5,7 +5,6 @@ import pickle
 import re
 import zipfile
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -92,19 +91,13 @@ def _pickled(path: Path) -> Any:
                     "it is a TorchScript archive. Leave --weights out, and pass --model "
                     f"torch.jit:load --config f={path}"
                 )
-    with _stand_ins(path) if is_zip else nullcontext():
+    # Torch makes inert objects of whatever it would refuse, such as a config's class.
+    refused = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+    dicts = ("defaultdict", "AttributeDict")
+    stand_ins: Any = [(_PlainDict if name.endswith(dicts) else Unread, name) for name in refused]
+    with torch.serialization.safe_globals(stand_ins):
         # Mapping the file keeps a checkpoint's optimizer state out of memory.
         return torch.load(str(path), map_location="cpu", weights_only=True, mmap=is_zip)
-
-
-def _stand_ins(path: Path) -> AbstractContextManager[Any]:
-    """Have torch make inert objects of whatever it would refuse, such as a config's class."""
-    serialization = torch.serialization
-    names = serialization.get_unsafe_globals_in_checkpoint(path)
-    dicts = ("defaultdict", "AttributeDict")
-    return serialization.safe_globals(
-        [(_PlainDict if name.endswith(dicts) else Unread, name) for name in names]
-    )
 
 
 def _cause(error: Exception, start: bytes) -> str:

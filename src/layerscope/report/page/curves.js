@@ -48,7 +48,7 @@ function curvePlot(chart, settings, height) {
   const lines = chart.curves.map((curve, index) => {
     const y = ys[index];
     const trend = curve.trend && numbers(curve.trend);
-    const keepsOpening = !STEP_TIME.test(chart.tag ?? curve.tag); // compared curves bear run names
+    const keepsOpening = !STEP_TIME.test(chart.tag || curve.tag); // compared curves bear run names
     // One huge spike would hold the average off the chart for hundreds of points.
     const robust = settings.robust && !log;
     const [low, high] = keepsOpening ? curveRange(y, robust) : rangeOf(sortedFinite(y), robust);
