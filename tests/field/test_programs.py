@@ -38,22 +38,7 @@ PROGRAMS = [
 ]
 
 # What layerscope gets wrong today, by test and program. Each must fail, until its line is deleted.
-NO_LOSS = "the loop hands over no loss, and the model's output is not taken for one"
-SPLIT_STEP = "the actor's update is counted with the critic's next one"
 KNOWN_FAULTS = {
-    "test_loss": {
-        "baselines.ppo": NO_LOSS,
-        "baselines.sac": NO_LOSS,
-        "baselines.dqn": NO_LOSS,
-        "segmentation.monai_unet": "no loss is found in an engine's output that is a list",
-        "graphs.classifier": NO_LOSS,
-        "estimators.skorch_classifier": NO_LOSS,
-        "diffusion.unet": NO_LOSS,
-        "language_models.nanogpt": NO_LOSS,
-        "language_models.torchtitan": NO_LOSS,
-    },
-    "test_gradient_norm_of_every_step": {"baselines.sac": SPLIT_STEP},
-    "test_gradient_norm_of_sampled_steps": {"baselines.sac": SPLIT_STEP},
     "test_no_finding": {
         "nixtla.nhits": "a series in its own units gets `input_scale`, though the model learns it",
     },
