@@ -103,6 +103,19 @@ def slow_results():
         return train(DistributedDataParallel, period=1, before_end=dawdle)
 
 
+def watch_before_the_group_starts():
+    net, sink = network(), MemorySink()
+    with layerscope.watch(net, sinks=sink):
+        dist.init_process_group("gloo")
+        model = DistributedDataParallel(net)
+        optimizer = sgd(model)
+        for batch in batches(dist.get_rank()):
+            loss_of(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return sink
+
+
 WRAPS = {"ddp": DistributedDataParallel, "fsdp1": fsdp1, "fsdp2": fully_shard}
 DDP = partial(train, DistributedDataParallel)
 CASES = {
@@ -123,10 +136,9 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
     peers.PATIENCE = peers.GRACE = 30  # for a busy machine
     peers._GAP_SECONDS = math.inf
-    found = {}
+    found = {"before the group": watch_before_the_group_starts()}
     for name, case in CASES.items():
         dist.barrier()
         with warnings.catch_warnings(record=True) as caught:

@@ -66,6 +66,11 @@ def test_a_nan_on_one_rank_is_named_with_its_rank_within_a_few_steps(found, case
     assert found[case]["known"][4] == (case[2] <= 4)
 
 
+def test_ranks_that_were_watched_before_their_group_started_merge_too(found):
+    for tag, truth in zip(TAGS, one_process(), strict=True):
+        assert found["before the group"].scalars(tag) == pytest.approx(truth, 1e-5)
+
+
 def test_the_ranks_stop_together_at_their_next_meeting(found):
     assert len(found["stop"]["written"]) == 5
 

@@ -79,7 +79,7 @@ class StepCounter:
         return list(self._monitor.runs.values())
 
     def _called(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if any(run.target.sharded for run in self._runs):
+        if any(run.target.sharded and not run.target.deepspeed for run in self._runs):
             return  # the call has begun to gather weights by the time that a hook runs
         if not self._expects_more() if self._round else self._is_over_without_update():
             earlier = concealed_pre_hooks(module)

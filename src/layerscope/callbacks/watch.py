@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from layerscope import options
 from layerscope.callbacks.step_counter import StepCounter
+from layerscope.compat.deepspeed import engine_of
 from layerscope.compat.wandb import call_before_finish
 from layerscope.errors import warn
 from layerscope.hooks.handles import takes_hooks
@@ -125,7 +126,8 @@ def _begin(monitor: Monitor, start_step: int | None) -> None:
     taken = 0
     if models and start_step is None and not position.step:
         given = (optimizer for each in models for optimizer in each.optimizers)
-        taken = max(map(steps_taken, given), default=0)
+        engine = engine_of(models[0].whole)  # it may step an optimizer only to make its state
+        taken = engine.steps if engine else max(map(steps_taken, given), default=0)
         _Resumer(monitor, models[0].whole)
     monitor.on_start(replace(position, step=position.step + taken))
     if taken:

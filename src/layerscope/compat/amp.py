@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.amp import GradScaler
 
+from layerscope.compat.deepspeed import DeepSpeed
+
 _FRAMES_SEARCHED = 16
 
 
@@ -18,6 +20,8 @@ def scale_of(scaler: Any) -> Tensor | float:
 
 def update_token(scaler: Any) -> Any:
     """An object that `scaler.update()` replaces, so that a skipped step shows without a wait."""
+    if isinstance(scaler, DeepSpeed):
+        return scaler.steps
     return getattr(scaler, "_per_optimizer_states", None)
 
 

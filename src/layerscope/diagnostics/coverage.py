@@ -55,6 +55,7 @@ def describe_checks(
     is_replicated = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
     is_opaque = len(hidden) == len(modules) or is_replicated or hooks_are_silent
     unreadable = next(filter(None, (obstacle(p, gradient=True) for p in parameters)), None)
+    unreadable = "DeepSpeed keeps the gradients to itself" if target.deepspeed else unreadable
     is_flat = target.sharded and all(parameter.ndim < 2 for parameter in parameters)
     gaps = [
         (True, ignore, "ignored"),

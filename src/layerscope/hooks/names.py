@@ -6,6 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from layerscope.compat.deepspeed import is_engine
 from layerscope.compat.modules import WRAPPED_AS, children, own_buffers, own_parameters
 
 _PARAMETERS = (nn.ParameterList, nn.ParameterDict)
@@ -17,8 +18,8 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     inside = children(module)
     if not inside:
         return None
-    if isinstance(module, _PARALLEL):
-        return module.module
+    if isinstance(module, _PARALLEL) or is_engine(module):
+        return inside["module"]
     return next((inside[key] for key in WRAPPED_AS if key in inside), None)
 
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from layerscope.compat import torch_calls
 from layerscope.compat.amp import calling_scaler
+from layerscope.compat.deepspeed import engine_of
 from layerscope.compat.torch_calls import AfterBackward, Backward, Clipping
 from layerscope.counting.schedule import BatchCount, StepCheck, is_sampled
 from layerscope.hooks.followed_optimizers import FollowedOptimizers
@@ -28,7 +29,7 @@ from layerscope.monitor.finished_steps import FinishedSteps
 from layerscope.probes.base import StepProbe
 from layerscope.probes.tracked import TrackedTensors
 from layerscope.readings.moments import Moments
-from layerscope.readings.ranks import Alone, Ranks
+from layerscope.readings.ranks import Alone, Ranks, rank_and_world_size
 from layerscope.readings.step import Step
 from layerscope.readings.step_values import StepValues
 from layerscope.readings.tap import Reading
@@ -43,6 +44,10 @@ _MOST_UPDATES = 512  # that are read in one step
 _TOO_MANY_UPDATES = (
     f"One step has taken {_MOST_UPDATES} updates, and its further ones are not recorded. Call "
     "monitor.step() after each optimizer step, or let watch(model) count them."
+)
+_DEEPSPEED = (
+    "DeepSpeed reduces, clips and applies the gradients out of torch's sight, so the parameters' "
+    "gradients and the learning rate are not recorded. Under ZeRO-3, neither are the weights."
 )
 
 
@@ -114,7 +119,7 @@ class ModelRun:
         """Whether the update has come, or a scaler has skipped it, or none is to be waited for."""
         if self.phase is Phase.UPDATED or self.window.scaler_has_stepped:
             return True
-        if self.target.optimizers:
+        if self.target.optimizers or self.target.deepspeed:
             return False
         return self._witness is None or self.window.were_cleared or self.is_updated_by_hand
 
@@ -163,9 +168,14 @@ class ModelRun:
         if not self._is_mine():
             return None
         self._example.stop_watching()
-        self.window.begin_backward()
         self._updating, target = None, self.target
         with self._guard("Watching the backward pass"):
+            # `deepspeed.initialize`, for one, may start the process group after `watch(model)`.
+            if self._sampler.is_first and self._ranks.join():
+                target.counts.set_ranks(*rank_and_world_size())
+            if target.deepspeed is None:
+                self._look_for_deepspeed()
+            self.window.begin_backward()
             if target.state.seeks_optimizers and not (target.optimizers or self._witness):
                 self._witness = Witness(target.model, target.sharded)
             if not (target.optimizers or self._witness):
@@ -339,6 +349,15 @@ class ModelRun:
             lists_anew=self._is_scheduled() or self._sampler.extra is not None,
         )
         self._plan()
+
+    def _look_for_deepspeed(self) -> None:
+        """Not at the start, since the engine may be made after `watch(model)`."""
+        target, state = self.target, self.target.state
+        if engine := engine_of(target.model if target.root is None else target.root):
+            self._optimizers.remove()
+            state.scaler, state.optimizers, state.seeks_optimizers = engine, (), False
+            self._witness = None
+            target.warn(_DEEPSPEED)
 
     def _is_mine(self) -> bool:
         """Another thread may be training another model."""

@@ -84,7 +84,7 @@ class GradientHistograms(TensorProbe):
                 "recorded there. If it steps at regular intervals, its next step is sampled too.",
                 key=f"idle optimizer {index}",
             )
-        if not summaries:
+        if not (summaries or target.deepspeed):
             target.note(
                 f"No selected parameter had a gradient at step {target.step}.",
                 key="no gradients",

@@ -66,7 +66,7 @@ class Memory(Reader):
         found = {"rss": process_memory().rss}
         if not any(map(is_partitioned, parameters)):
             found["parameters"] = _bytes(parameters)
-        if self._gradients:
+        if self._gradients and not self.step.target.deepspeed:
             found["gradients"] = sum(self._gradients.values())
         if optimizers := self.step.target.optimizers:
             states = [list(each.state.values()) for o in optimizers for each in with_inner(o)]

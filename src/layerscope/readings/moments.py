@@ -80,8 +80,8 @@ class Moments:
 
     def before_backward(self, *, is_last: bool) -> AfterBackward:
         """`is_last` is False if more passes, or a sign that they are over, are known to come."""
-        marks = {} if self._target.sharded else marks_of(self.parameters.named)
-        were_cleared = not self._target.sharded and self._losses.before_backward(marks)
+        marks = {} if self._are_elsewhere else marks_of(self.parameters.named)
+        were_cleared = not self._are_elsewhere and self._losses.before_backward(marks)
         self.window.were_cleared |= were_cleared
         self._in_backward.clear()
         if self.step is not None:
@@ -134,15 +134,20 @@ class Moments:
         self._loss_is_given = not window.close()
         return readings
 
+    @property
+    def _are_elsewhere(self) -> bool:
+        """FSDP and DeepSpeed take the gradients off the parameters while they accumulate."""
+        return self._target.sharded or self._target.deepspeed is not None
+
     def _after_backward(self, before: Marks, is_last: bool, call: Backward | None) -> None:
         target, window, step = self._target, self.window, self.step
         if step is not None:
             step.backward_ended(has_raised=call is None)
-        if call is None:
+        if call is None or (target.deepspeed and not target.deepspeed.is_in_backward):
             return
         parameters = self.parameters
-        # FSDP keeps the gradients elsewhere while they accumulate.
-        reached = set(parameters.named) if target.sharded else changed(before, parameters.named)
+        named = parameters.named
+        reached = set(named) if self._are_elsewhere else changed(before, named)
         with self._guard("Reading the loss"):
             self._add_loss(call, reached)
         if not (reached or self._in_backward):
@@ -150,8 +155,9 @@ class Moments:
         is_first, window.has_gradients = not window.has_gradients, True
         self._tap.gradients_changed(reached)
         readings = self._tap.in_case(parameters, window) if is_last and self._may_skip() else []
-        # SAM, which wraps an optimizer, moves the weights before its next pass.
-        if readings or (is_first and any(len(with_inner(o)) > 1 for o in target.optimizers)):
+        # DeepSpeed may move the weights next, unseen, and so may SAM, which wraps an optimizer.
+        is_due = target.deepspeed or any(len(with_inner(o)) > 1 for o in target.optimizers)
+        if readings or (is_first and is_due):
             self._with_norms(lambda norms: norms.read(parameters, readings))
         if step is not None:
             step.after_backward(readings)

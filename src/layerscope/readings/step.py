@@ -138,7 +138,8 @@ class Step:
         for name, tensor in tensors.items():
             if reason := obstacle(tensor, gradient=companions is not None):
                 what = "Weights" if companions is None else "Gradients"
-                self.target.warn(f"{what} cannot be measured: {reason}.")
+                if not self.target.deepspeed:  # which has had its warning
+                    self.target.warn(f"{what} cannot be measured: {reason}.")
             elif not (is_lazy(tensor) or (companions is None and name in self.quantized)):
                 readable[name] = tensor
         values = readable.values() if companions is None else map(companions.get, readable)

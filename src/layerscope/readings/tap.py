@@ -135,7 +135,7 @@ class GradientTap:
         may_skip: bool,
     ) -> list[Reading]:
         readings = []
-        for holders, whole in parameters.parts.items():
+        for holders, whole in self._parts(parameters):
             part = {n: p for n, p in whole.items() if n not in self._unclipped and is_clipped(p)}
             if part:
                 scale = window.scale() if self._are_scaled(parameters, holders) else 1.0
@@ -218,11 +218,15 @@ class GradientTap:
         after = _by_name(readings)
         return readings, Sides({**after, **{name: known[name] for name in clipped}}, after)
 
+    def _parts(self, parameters: Parameters) -> Iterable[tuple[Holders, dict[str, Tensor]]]:
+        """At no moment that is seen does DeepSpeed have the step's gradients on the parameters."""
+        return () if self._target.deepspeed else parameters.parts.items()
+
     def _waiting(
         self, parameters: Parameters, window: Window
     ) -> Iterable[tuple[Holders, Mapping[str, Tensor]]]:
         """The parameters whose update has not come, without frozen ones that nothing holds."""
-        for holders, part in parameters.parts.items():
+        for holders, part in self._parts(parameters):
             if window.updated.keys().isdisjoint(holders):
                 wanted = part if holders else {n: p for n, p in part.items() if p.requires_grad}
                 if wanted:

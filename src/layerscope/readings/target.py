@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from layerscope import errors
+from layerscope.compat.deepspeed import DeepSpeed
 from layerscope.counting.counts import Counts
 from layerscope.counting.sampler import Sampler
 from layerscope.readings.notes import Notes
@@ -79,6 +80,11 @@ class Target:
     def scaler(self) -> Any:
         """The GradScaler, once it is known."""
         return self.state.scaler
+
+    @property
+    def deepspeed(self) -> DeepSpeed | None:
+        """DeepSpeed's engine, from the first backward pass on. No optimizer is followed then."""
+        return self.scaler if isinstance(self.scaler, DeepSpeed) else None
 
     @property
     def step(self) -> int:

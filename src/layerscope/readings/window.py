@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from layerscope.compat.amp import update_token
+from layerscope.compat.deepspeed import DeepSpeed
 from layerscope.compat.distributed import is_dtensor
 from layerscope.compat.torch_calls import Clipping
 from layerscope.hooks.optimizers import loss_scale, overflow
@@ -156,7 +157,9 @@ class Window:
 
     def close(self) -> bool:
         """Returns whether the losses that backward was called on are needed."""
-        self._optimizers = self._state.optimizers
+        self._optimizers, scaler = self._state.optimizers, self._state.scaler
+        if isinstance(scaler, DeepSpeed) and self.scaler_has_stepped:
+            self._overflows.append(scaler.has_skipped)
         if self._scales:
             self.scale()  # a lower one shows an overflow
         for optimizer in self._optimizers:

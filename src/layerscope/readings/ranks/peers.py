@@ -68,8 +68,8 @@ class Ranks(Alone):
     def __init__(self, name: str, periods: Collection[int], target: Target) -> None:
         super().__init__()
         self.periods = set(periods)
-        self._target = target
-        self._rank, self._world_size = rank_and_world_size()
+        self._name, self._target = name, target
+        self._world_size = 1
         self._store: Any = None
         self._meetings: Meetings | None = None
         self._group: group.Group | None = None
@@ -80,8 +80,16 @@ class Ranks(Alone):
         self._moments: Counter[str] = Counter()
         self._missed: Alone | None = None
         self._was_scheduled = False
+        self.join()
+
+    def join(self) -> bool:
+        """Returns whether the job has turned out to have several ranks, only now."""
         if self._world_size > 1:
-            self._try(self._register, name)
+            return False
+        self._rank, self._world_size = rank_and_world_size()
+        if self._world_size > 1:
+            self._try(self._register, self._name)
+        return self._world_size > 1
 
     @property
     def may_have_peers(self) -> bool:
