@@ -115,6 +115,10 @@ def entropy(**options):
     return lambda logits, labels: functional.cross_entropy(logits, labels, **options)
 
 
+def classes_and_chance(evidence):
+    return evidence.cross_entropy and evidence.cross_entropy.classes, evidence.chance_loss
+
+
 LOSSES = {
     "mean": (entropy(), 3, True),
     "sum": (entropy(reduction="sum"), 3, True),
@@ -141,7 +145,7 @@ def test_classes_and_chance_level(name, seen):
     assert verdict_on(network(), loss=on_output(loss), steps=100)[:2] == ([], [])
     labels = examples(1)[0][1]
     chance = pytest.approx(loss(torch.zeros(32, 3), labels).item()) if is_told else None
-    assert [(e.classes, e.chance_loss) for e in seen] == [(classes, chance)] * 3
+    assert list(map(classes_and_chance, seen)) == [(classes, chance)] * 3
 
 
 @pytest.mark.parametrize("front", FRONTS)
@@ -152,7 +156,7 @@ def test_chance_level_under_accumulation_and_autocast(front, options, seen):
         reference(recipe(steps=2, accumulate=2, **options)).truths[0].loss, rel=1e-3
     )
     share = seen[0].loss / seen[0].cross_entropy.loss  # Lightning's loss is divided already
-    assert (seen[0].classes, seen[0].chance_loss) == (3, pytest.approx(math.log(3) * share, 1e-3))
+    assert classes_and_chance(seen[0]) == (3, pytest.approx(math.log(3) * share, 1e-3))
 
 
 def test_a_language_model_that_computes_its_own_loss_in_a_loop_that_says_nothing(seen):
@@ -164,7 +168,7 @@ def test_a_language_model_that_computes_its_own_loss_in_a_loop_that_says_nothing
             model(input_ids=ids, labels=ids).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-    assert (seen[0].classes, seen[0].chance_loss) == (5000, pytest.approx(math.log(5000)))
+    assert classes_and_chance(seen[0]) == (5000, pytest.approx(math.log(5000)))
     assert monitor.findings == []
 
 
