@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from layerscope.stats import fused, histc, host, kernels, placement, strips
+from layerscope.stats import fused, histc, host, placement, strips
 from tests.support.kernels import use_kernels
 
 
@@ -9,7 +9,7 @@ from tests.support.kernels import use_kernels
 def fresh_state(monkeypatch):
     """Forget which devices were probed and which warnings were given."""
     monkeypatch.setattr(placement, "ACCELERATORS", placement.Accelerators())
-    monkeypatch.setattr(host, "KERNELS", kernels.Kernels())
+    monkeypatch.setattr(host, "KERNELS", host.Kernels())
 
 
 @pytest.fixture

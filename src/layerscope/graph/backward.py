@@ -22,8 +22,8 @@ class Backward:
         self._stacks: dict[Any, tuple[ModuleCall, ...]] = {}
         recorder.listeners.append(self._claim)
 
-    def add(self, results: Iterable[tuple[str, Tensor]]) -> set[str]:
-        """Add all that a gradient passes on its way back from `results`; returns the new nodes."""
+    def add(self, results: Iterable[tuple[str, Tensor]]) -> None:
+        """Add all that a gradient passes on its way back from `results`."""
         nodes: dict[Any, str] = {}
         pending = [(name, tensor.grad_fn) for name, tensor in results]
         while pending:
@@ -34,7 +34,6 @@ class Backward:
                 nodes[function] = self._node(function)
                 pending += [(nodes[function], after) for after, _ in function.next_functions]
             self._recorder.builder.connect(source, nodes[function])
-        return set(nodes.values())
 
     def _claim(self, stack: tuple[ModuleCall, ...], tensors: list[Tensor]) -> None:
         pending: list[Any] = [tensor.grad_fn for tensor in tensors]
@@ -60,7 +59,7 @@ class Backward:
         node = self._recorder.builder.add(
             type(function).__name__,
             name=name,
-            scope=join(self._scope, scope) if scope else self._scope,
+            scope=join(self._scope, scope),
             shapes=[shape for shape, _ in outputs],
             dtypes=[dtype for _, dtype in outputs],
         )

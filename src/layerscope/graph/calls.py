@@ -1,14 +1,14 @@
 """Reading one call: its name, its inputs and settings, and what it writes to."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from layerscope.graph.builder import dtype_name, shortened
 from layerscope.hooks.structure import tensors_in
+from layerscope.twin.calls import parameters_of
 
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__"
@@ -29,12 +29,7 @@ def op_name(function: Any) -> str:
 
 def positional_names(function: Callable[..., Any]) -> list[str]:
     """The names of a function's or a module's positional parameters, as far as they are known."""
-    try:
-        called = function.forward if isinstance(function, nn.Module) else function
-        parameters = inspect.signature(called).parameters.values()
-    except (AttributeError, TypeError, ValueError):
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [each.name for each in parameters_of(function) if each.kind is not each.KEYWORD_ONLY]
 
 
 def named_inputs(

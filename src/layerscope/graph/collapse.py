@@ -1,26 +1,22 @@
 """The module-level view: one node for each call of a module at a chosen depth."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from layerscope.graph.builder import Builder
 from layerscope.graph.scopes import ModuleCall
 from layerscope.graph.tree import depth_of, facts_of, is_within, lineage
+from layerscope.hooks.names import join
 from layerscope.records import Graph, Layer
 
 _WEIGHTS = ("parameter", "buffer")
 Stacks = Mapping[str, tuple[ModuleCall, ...]]
 
 
-def collapse(
-    graph: Graph,
-    stacks: Stacks,
-    depth: int,
-    backward_scope: str = "",
-    backward_nodes: Collection[str] = (),
-) -> Graph:
+def collapse(graph: Graph, stacks: Stacks, depth: int, backward: str | None = None) -> Graph:
     """Merge the operations of each module that is `depth` names deep, or that has no submodules.
 
-    Calls are merged and not modules, so that a module used twice makes no cycle.
+    Calls are merged and not modules, so that a module used twice makes no cycle. `backward` is
+    the scope of the backward graph, whose nodes are merged apart from the others.
     """
     layers = {layer.name: layer for layer in graph.layers}
     units: dict[str, ModuleCall] = {}
@@ -30,12 +26,11 @@ def collapse(
     read_outside = {source for source, consumer in graph.edges if consumer not in units}
     builder = Builder()
     renamed: dict[str, str] = {}
-    merged: dict[tuple[ModuleCall, bool], str] = {}
+    merged: dict[tuple[ModuleCall, str | None], str] = {}
     for node in graph.nodes:
         if (call := units.get(node.name)) is not None:
-            key = (call, node.name in backward_nodes)
-            if key not in merged:
-                inside = backward_scope if node.name in backward_nodes else None
+            inside = backward if backward in lineage(node.scope) else None
+            if (key := (call, inside)) not in merged:
                 merged[key] = _add_call(builder, call, layers.get(call.scope), inside)
             renamed[node.name] = merged[key]
         elif node.op not in _WEIGHTS or node.name in read_outside:
@@ -74,17 +69,14 @@ def stacks_by_scope(graph: Graph) -> Stacks:
     return stacks
 
 
-def _add_call(
-    builder: Builder, call: ModuleCall, layer: Layer | None, backward_scope: str | None
-) -> str:
+def _add_call(builder: Builder, call: ModuleCall, layer: Layer | None, backward: str | None) -> str:
     """`layer` is None for a loss that is not part of the model."""
     kind = "Loss" if layer is None else layer.kind
     facts = {} if layer is None else facts_of(layer)
     if call.number > 1:
         facts["call"] = str(call.number)
-    if backward_scope is not None:
-        scope = f"{backward_scope}.{call.scope}".rstrip(".")
-        return builder.add(f"{kind}Backward", scope=scope, attributes=facts)
+    if backward is not None:
+        return builder.add(f"{kind}Backward", scope=join(backward, call.scope), attributes=facts)
     return builder.add(
         kind, scope=call.scope, shapes=call.shapes, dtypes=call.dtypes, attributes=facts
     )

@@ -87,20 +87,16 @@ class IRReader:
         if node.hasAttribute("Subgraph"):
             return self._subgraph(node, inputs)
         sources = [name for value in inputs for name in value.nodes]
-        if kind == "prim::If":
-            for branch, block in zip(("if", "else"), node.blocks(), strict=True):
-                results = self.block(block, [], {**facts, "block": branch}, module)
-                sources += [name for value in results for name in value.nodes]
-        else:
-            for block in node.blocks():
-                # A loop's body takes a counter, then the values that follow the count and the
-                # condition. The edge back to its start is left out, to keep the graph acyclic.
-                given = [Value(), *inputs[2:]] if kind == "prim::Loop" else []
-                results = self.block(block, given, {**facts, "block": _op(kind).lower()}, module)
-                sources += [name for value in results for name in value.nodes]
+        for index, block in enumerate(node.blocks()):
+            # A loop's body takes a counter, then the values that follow the count and the
+            # condition. The edge back to its start is left out, to keep the graph acyclic.
+            given = [Value(), *inputs[2:]] if kind == "prim::Loop" else []
+            label = "else" if kind == "prim::If" and index else _op(kind).lower()
+            results = self.block(block, given, {**facts, "block": label}, module)
+            sources += [name for value in results for name in value.nodes]
         if any(value.text not in ("_", "None") for value in inputs):
             facts = {**facts, "arguments": shortened(", ".join(value.text for value in inputs))}
-        scope = _nested(self.scope, module)
+        scope = join(self.scope, module)
         name = self.builder.add(
             _op(kind), sources, scope=scope, attributes=facts, **_types(outputs)
         )
@@ -125,7 +121,7 @@ class IRReader:
             self._weights[path] = self.builder.add(
                 "buffer" if path in self.buffers else "parameter",
                 name=path,
-                scope=_nested(self.scope, path.rpartition(".")[0]),
+                scope=join(self.scope, path.rpartition(".")[0]),
                 **_types([value]),
             )
         return Value((self._weights[path],))
@@ -153,7 +149,7 @@ class IRReader:
             if steps[:1] != [step]:
                 break
             del steps[0]
-        return _nested(outer, ".".join(steps))
+        return join(outer, ".".join(steps))
 
     def _bind(self, values: Iterable[Any], meanings: Sequence[Value]) -> None:
         for value, meaning in zip(values, meanings, strict=False):
@@ -165,10 +161,6 @@ class IRReader:
 
 def _op(kind: str) -> str:
     return "constant" if kind == "prim::Constant" else kind.rpartition("::")[2]
-
-
-def _nested(outer: str, inner: str) -> str:
-    return join(outer, inner) if inner else outer
 
 
 def _is_tensor(value: Any) -> bool:

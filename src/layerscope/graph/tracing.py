@@ -1,6 +1,6 @@
 """Running a model once to get its graph."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -114,7 +114,6 @@ class Tracer:
         return graph if self.depth is None else collapse(graph, stacks_by_scope(graph), self.depth)
 
     def _run(self, twins: Twins, job: "_Trace", *, differentiate: bool) -> Graph:
-        backward_nodes: set[str] = set()
         with twins.make(frozen=False) as twin, ExitStack() as stack:
             model, own = twin.model, twin.copy(job)
             recorder = Recorder(model, self.max_operations, can_differentiate=differentiate)
@@ -125,7 +124,7 @@ class Tracer:
                 if self.backward:
                     scope = _free_scope(model, "backward")
                     backward = Backward(recorder, names.named_parameters(model), scope)
-                    backward_nodes = backward.add(own.run(model, recorder))
+                    backward.add(own.run(model, recorder))
                 else:
                     own.run(model, recorder)
             except (Interrupt, RuntimeError):  # TorchScript turns an interrupt into a RuntimeError
@@ -133,12 +132,10 @@ class Tracer:
                     raise
         if recorder.needs_gradients:
             return self._run(twins, job, differentiate=True)
-        return graph_of(self, recorder, twins.model, backward_nodes)
+        return graph_of(self, recorder, twins.model)
 
 
-def graph_of(
-    tracer: Tracer, recorder: Recorder, model: nn.Module, backward_nodes: Collection[str] = ()
-) -> Graph:
+def graph_of(tracer: Tracer, recorder: Recorder, model: nn.Module) -> Graph:
     """What a recorder has seen of the model or its twin, at the tracer's depth."""
     if recorder.passed_limit:
         return _too_large(tracer, model)
@@ -146,8 +143,7 @@ def graph_of(
     graph = recorder.builder.graph(layers_of(model, outputs))
     if tracer.depth is None:
         return graph
-    scope = _free_scope(model, "backward")
-    return collapse(graph, recorder.stacks, tracer.depth, scope, backward_nodes)
+    return collapse(graph, recorder.stacks, tracer.depth, _free_scope(model, "backward"))
 
 
 def _too_large(tracer: Tracer, model: nn.Module) -> Graph:

@@ -67,7 +67,7 @@ def devices_of(model: nn.Module) -> list[torch.device]:
 
 
 def join(parent: str, child: str) -> str:
-    return f"{parent}.{child}" if parent else child
+    return f"{parent}.{child}" if parent and child else parent or child
 
 
 def _named_tensors(

@@ -59,7 +59,7 @@ class EffectiveReceptiveField(FixedExamplesProbe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._settings = FieldSettings.checked(
+        self._settings = FieldSettings(
             layer=self.layer,
             wrt=self.wrt,
             position=self.position,

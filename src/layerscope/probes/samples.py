@@ -140,7 +140,7 @@ class Samples(FixedExamplesProbe):
 
         def show(layer: str, _module: nn.Module | None, _args: Any, output: Any) -> None:
             for key, tensor in self._entries(output, count):
-                name = f"output/{join(layer, key) if key else layer or 0}"
+                name = f"output/{join(layer, key) or 0}"
                 if not layer and name in shown:  # as with a layer "0" and a bare output
                     name = f"output/model.{key or 0}"
                 if name not in self._guesses:  # so that a picture keeps its meaning over the run

@@ -62,7 +62,7 @@ class _TimeFirst(Exception):
     """A sequence layer took the first axis for time, so the second holds the examples."""
 
 
-def plan_for(twins: Twins, call: Call, settings: FieldSettings, limit: int) -> Plan:
+def plan_for(twins: Twins, settings: FieldSettings, limit: int, call: Call) -> Plan:
     """Run a twin on two examples, and plan the measurement of up to `limit`."""
     if settings.input_layout and settings.wrt is None:
         _check_rank("input_layout", settings.input_layout, call.input)

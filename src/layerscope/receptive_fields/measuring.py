@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, overload
 
@@ -197,7 +197,7 @@ def effective_receptive_field(
     check_data("batches", batches)
     key = check_input_options(input_key, input_fn)
     limit = options.integer("max_examples", max_examples)
-    settings = FieldSettings.checked(
+    settings = FieldSettings(
         layer=layer,
         wrt=wrt,
         position=position,
@@ -223,12 +223,8 @@ def make_plans(
     """Plans for the first `limit` examples, given the ways to call the model on each batch."""
     plans: list[Plan] = []
     left = limit
-
-    def plan(call: Call) -> Plan:
-        return plan_for(twins, call, settings, left)
-
     for calls in ways:
-        plans.append(first_that_runs(calls, plan))
+        plans.append(first_that_runs(calls, partial(plan_for, twins, settings, left)))
         left -= plans[-1].call.count
         if left <= 0:
             break

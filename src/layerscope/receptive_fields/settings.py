@@ -1,7 +1,6 @@
 """The options of a receptive field, checked once for the function and the probe."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -11,21 +10,11 @@ from layerscope.receptive_fields.layouts import check_letters
 VARIANTS = ("absolute", "replknet")
 
 
-@dataclass(frozen=True, kw_only=True)
 class FieldSettings:
     """See `effective_receptive_field`. No `layers` stands for the last feature map."""
 
-    layers: tuple[str, ...]
-    wrt: str | None
-    position: tuple[int, ...] | None
-    variant: str
-    input_layout: str | None
-    layer_layout: str | None
-    token_grid: tuple[int, ...] | None
-
-    @classmethod
-    def checked(
-        cls,
+    def __init__(
+        self,
         *,
         layer: object,
         wrt: object,
@@ -34,16 +23,14 @@ class FieldSettings:
         input_layout: object,
         layer_layout: object,
         token_grid: object,
-    ) -> "FieldSettings":
-        return cls(
-            layers=options.strings("layer", layer),
-            wrt=None if wrt is None else options.text("wrt", wrt),
-            position=_integers("position", position, low=-(2**31)),
-            variant=options.choice("variant", variant, VARIANTS),
-            input_layout=check_letters("input_layout", input_layout),
-            layer_layout=check_letters("layer_layout", layer_layout),
-            token_grid=_integers("token_grid", token_grid, low=1),
-        )
+    ) -> None:
+        self.layers = options.strings("layer", layer)
+        self.wrt = None if wrt is None else options.text("wrt", wrt)
+        self.position = _integers("position", position, low=-(2**31))
+        self.variant = options.choice("variant", variant, VARIANTS)
+        self.input_layout = check_letters("input_layout", input_layout)
+        self.layer_layout = check_letters("layer_layout", layer_layout)
+        self.token_grid = _integers("token_grid", token_grid, low=1)
 
 
 def _integers(name: str, value: Any, low: int) -> tuple[int, ...] | None:

@@ -183,8 +183,7 @@ class _Bounds:
         self._edges: dict[torch.dtype, Tensor] = {}
         if bins:
             sent = upload(np.append(ranges, np.arange(bins + 1.0)), batches[0].device)
-            low, high, self._steps = sent.split([ranges.shape[1]] * 2 + [bins + 1])
-            self._low, self._high = low, high
+            self._low, self._high, self._steps = sent.split([ranges.shape[1]] * 2 + [bins + 1])
 
     def widen(self, owners: Tensor, ranges: Tensor) -> None:
         low, high = ranges.double().unbind()

@@ -1,16 +1,22 @@
 """Reducing pieces on the CPU, a block at a time."""
 
+import os
+import sys
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from layerscope.stats import rows
-from layerscope.stats.kernels import KERNELS
+from layerscope.errors import describe, warn
+from layerscope.stats import array_kernels, rows
 from layerscope.stats.loading import is_ready, load
 from layerscope.stats.rows import Floats, Integers, Layout
 from layerscope.stats.values import Piece, cut
@@ -20,6 +26,43 @@ T = TypeVar("T")
 BLOCK = 1 << 18  # elements: small enough for the cache, large enough to hide Python's overhead
 _SMALL = BLOCK // 16  # up to here, copying a piece next to others costs less than a call of its own
 _COPIES_AT_ONCE = 3  # blocks that may hold memory of their own at the same time
+
+
+class Kernels:
+    """Runs Numba's kernels where they work, and else the plain ones. Numba is imported on use."""
+
+    def __init__(self) -> None:
+        self._broken = threading.Lock()  # taken for good by the first thread that sees a failure
+
+    @cached_property
+    def _installed(self) -> bool:
+        return sys.modules.get("numba") is not None or find_spec("numba") is not None
+
+    @cached_property
+    def _compiled(self) -> Any:
+        return import_module("layerscope.stats.numba_kernels")
+
+    @property
+    def fast(self) -> bool:
+        """Whether Numba is in use."""
+        is_wanted = os.environ.get("LAYERSCOPE_FAST") != "0"
+        return is_wanted and not self._broken.locked() and self._installed
+
+    def run(self, name: str, *args: Any) -> Any:
+        """Call `measure` or `count`."""
+        if self.fast:
+            try:
+                return getattr(self._compiled, name)(*args)
+            except Exception as error:  # each dtype compiles on its first call, so any may fail
+                if self._broken.acquire(blocking=False):
+                    warn(
+                        f"Numba does not work here ({describe(error)}). Summaries are the same "
+                        "without it, but slower. Set LAYERSCOPE_FAST=0 to stop trying it."
+                    )
+        return getattr(array_kernels, name)(*args)
+
+
+KERNELS = Kernels()
 
 
 class Block:

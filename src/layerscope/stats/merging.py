@@ -106,15 +106,8 @@ def rescaled(summary: Summary, factor: float, scale: str = "linear") -> Summary:
     if not 0 < factor < math.inf:
         raise ValueError(f"factor must be positive and finite, got {factor!r}")
     if scale == "linear":
-        return replace(
-            summary,
-            min=summary.min * factor,
-            max=summary.max * factor,
-            mean=summary.mean * factor,
-            std=summary.std * factor,
-            norm=summary.norm * factor,
-            edges=summary.edges * factor,
-        )
+        names = "min", "max", "mean", "std", "norm", "edges"
+        return replace(summary, **{name: getattr(summary, name) * factor for name in names})
     shift = math.log10(factor)
     return replace(
         summary,

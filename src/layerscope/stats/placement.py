@@ -4,6 +4,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -43,7 +44,7 @@ class Accelerators:
         self.notes: dict[tuple[torch.device, str], str] = {}
         self._obstacles: dict[torch.device, str | None] = {}
         self._checked: set[Hashable] = set()
-        self._suits_triton: dict[torch.device, bool] = {}
+        self._suits_triton = cache(_suits_triton)
 
     def start(
         self, mapping: Mapping[Any, object], work: str, bins: int, scale: str, *more: Any
@@ -61,13 +62,10 @@ class Accelerators:
             keys[0][0].tensor.untyped_storage()  # raises inside vmap, which no result may leave
             if self.may_fuse(device):
                 readable, others = _by_readability(keys, device)
-                variants = {(piece.tensor.dtype, _bins_checked(bins), scale) for piece in readable}
-                arguments = readable, device, bins, scale, *more
-                if readable and (
-                    result := self.fuse(
-                        device, check_summaries, variants, getattr(fused, work), *arguments
-                    )
-                ):
+                room = bins and fused.room_for(bins)
+                variants = {(piece.tensor.dtype, room, scale) for piece in readable}
+                fuse = partial(getattr(fused, work), readable, device, bins, scale, *more)
+                if readable and (result := self.fuse(device, check_summaries, variants, fuse)):
                     results.append(result)
                     keys = others
             pieces = [piece for pieces in keys for piece in pieces]
@@ -83,25 +81,22 @@ class Accelerators:
             return False
         if choice := chosen_path():
             return choice == "triton" and device.type in fused.TUNING
-        if device not in self._suits_triton:
-            self._suits_triton[device] = device.type == "cuda" and _suits_triton(device)
-        return self._suits_triton[device]
+        return device.type == "cuda" and self._suits_triton(device)
 
     def fuse(
         self,
         device: torch.device,
         check: Callable[..., None],
         variants: set[tuple[Any, ...]],
-        work: Callable[..., T],
-        *arguments: Any,
+        work: Callable[[], T],
     ) -> T | None:
-        """`work(*arguments)`, once each variant has passed `check`. None if that fails."""
+        """`work()`, once each variant has passed `check`. None if that fails."""
         try:
             for variant in variants:
                 if (key := (device, check, variant)) not in self._checked:
                     check(device, *variant)
                     self._checked.add(key)
-            return work(*arguments)
+            return work()
         except torch.cuda.OutOfMemoryError:  # the next call may work
             return None
         except Exception as error:
@@ -148,10 +143,6 @@ def accelerator_of(pieces: list[Piece], choice: str | None) -> torch.device | No
         if not piece.tensor.is_cpu:
             return piece.tensor.device
     return torch.device("cpu") if choice and pieces else None
-
-
-def _bins_checked(bins: int) -> int:
-    return bins and fused.room_for(bins)
 
 
 def _by_readability(

@@ -1,7 +1,7 @@
 """Copying a fixed sample of each of many tensors, to compare it with a later one."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -32,9 +32,8 @@ def sample(tensors: Sequence[Tensor], limit: int) -> OnDevice:
         and all(fused.can_read(tensor, device) for tensor in tensors)
     ):
         places = [_places(numel, limit) if numel > limit else None for numel in numels]
-        arguments = tensors, np.minimum(numels, limit), places
-        found = accelerators.fuse(device, check_gather, {(dtype,)}, fused.gather, *arguments)
-        if found is not None:
+        gather = partial(fused.gather, tensors, np.minimum(numels, limit), places)
+        if (found := accelerators.fuse(device, check_gather, {(dtype,)}, gather)) is not None:
             return OnDevice(found)
     uploaded: dict[int, Tensor] = {}
     parts = [

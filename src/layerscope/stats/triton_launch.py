@@ -14,18 +14,6 @@ import triton.language as tl
 
 from layerscope.stats import triton_kernels
 
-_KINDS = {
-    torch.float16: tl.float16,
-    torch.bfloat16: tl.bfloat16,
-    torch.float32: tl.float32,
-    torch.float64: tl.float64,
-    torch.bool: tl.uint8,
-    torch.uint8: tl.uint8,
-    torch.int8: tl.int8,
-    torch.int16: tl.int16,
-    torch.int32: tl.int32,
-    torch.int64: tl.int64,
-}
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -33,10 +21,8 @@ def launch(
     name: str, device: torch.device, grid: tuple[int, ...], *arguments: Any, **constants: Any
 ) -> None:
     """Run a kernel on the device's current stream."""
-    kernel, constants = (
-        getattr(triton_kernels, name),
-        in_tritons_terms(constants, bool(torch.version.hip)),
-    )
+    kernel = getattr(triton_kernels, name)
+    constants = in_tritons_terms(constants, bool(torch.version.hip))
     if device.type == "cpu":
         with _interpreting():
             _interpreted(kernel.fn)[grid](*arguments, **constants)
@@ -50,8 +36,9 @@ def launch(
 
 def in_tritons_terms(constants: dict[str, Any], is_rocm: bool) -> dict[str, Any]:
     options = {**constants, "num_stages": 1, "enable_fp_fusion": True}
-    if "kind" in options:
-        options.update(kind=_KINDS[constants["kind"]], size=constants["kind"].itemsize)
+    if (dtype := constants.get("kind")) is not None:
+        name = "uint8" if dtype is torch.bool else str(dtype).removeprefix("torch.")
+        options.update(kind=getattr(tl, name), size=dtype.itemsize)
     if not is_rocm:  # without a limit, ptxas spills a few registers to reach a rounder number
         options["maxnreg"] = 255 if constants.get("log") else 128
     return options

@@ -1,5 +1,7 @@
 """Reducing a layer's output to one number for each of its units, without waiting for the device."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,11 +24,8 @@ def count_outside(output: Tensor, axis: int, low: float, high: float) -> OnDevic
     low, high = _held_by(dtype, low), _held_by(dtype, high)
     if accelerators.may_fuse(device) and dtype in fused.FLOATS and fused.can_read(output, device):
         variant = {(dtype, fused.inner_size(output, axis) == 1)}
-        arguments = output, axis, low, high
-        found = accelerators.fuse(
-            device, check_count_outside, variant, fused.count_outside, *arguments
-        )
-        if found is not None:
+        count = partial(fused.count_outside, output, axis, low, high)
+        if (found := accelerators.fuse(device, check_count_outside, variant, count)) is not None:
             return OnDevice(found)
     others = _others(output, axis)
     longest = max(others, key=output.size)

@@ -175,7 +175,7 @@ def call_for_example(example: Example, input_key: str | None = None) -> Call | N
         return None
     forward = _unwrapped(example.forward)
     found = dict(tensors_in((example.args, example.kwargs)))
-    names = [parameter.name for parameter in _parameters(forward)]
+    names = [parameter.name for parameter in parameters_of(forward)]
     named = {
         (names[path[1]], *path[2:]) if path[0] == 0 and path[1] < len(names) else path[1:]: tensor
         for path, tensor in found.items()
@@ -269,7 +269,7 @@ def _answers_to(path: Path, key: str) -> bool:
 
 def _spread(forward: Callable[..., Any], batch: Any) -> list[tuple[tuple[Any, ...], Any]]:
     """The batch's entries as separate arguments, where the signature asks for that."""
-    parameters = _parameters(forward)
+    parameters = parameters_of(forward)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping):
         batch = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
     if isinstance(batch, Mapping):
@@ -283,7 +283,8 @@ def _spread(forward: Callable[..., Any], batch: Any) -> list[tuple[tuple[Any, ..
     return []
 
 
-def _parameters(forward: Callable[..., Any]) -> list[inspect.Parameter]:
+def parameters_of(forward: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The named parameters of a function or of a module's `forward`, as far as they are known."""
     try:
         signature = inspect.signature(getattr(forward, "forward", forward))
     except (TypeError, ValueError):  # TorchScript and built-in functions have none

@@ -3,7 +3,7 @@
 import dis
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -43,7 +43,8 @@ def copy_function(
             copies[id(cell)].cell_contents = copy(cell.cell_contents)
     own_space.update({name: copy(space[name]) for name in names})
     made.__defaults__, made.__kwdefaults__ = copy((function.__defaults__, function.__kwdefaults__))
-    has_state = cells or _rebinds_globals(code) or made.__defaults__ is not function.__defaults__
+    rebinds = any(each.opname == "STORE_GLOBAL" for each in _global_uses(code))
+    has_state = cells or rebinds or made.__defaults__ is not function.__defaults__
     if not has_state and all(own_space[name] is space[name] for name in names):
         return function
     vars(made).update(copy(vars(function)))
@@ -83,22 +84,15 @@ def _is_importable(function: FunctionType) -> bool:
 
 
 def _global_names(function: FunctionType) -> list[str]:
-    used = (name for operation, name in _global_uses(function.__code__))
+    used = (each.argval for each in _global_uses(function.__code__))
     return [name for name in dict.fromkeys(used) if name in function.__globals__]
 
 
-def _rebinds_globals(code: CodeType) -> bool:
-    return any(operation == "STORE_GLOBAL" for operation, _ in _global_uses(code))
-
-
 @lru_cache(maxsize=1024)
-def _global_uses(code: CodeType) -> list[tuple[str, str]]:
-    found = (each for each in _instructions(code) if each.opname.endswith("_GLOBAL"))
-    return [(each.opname, each.argval) for each in found]
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+def _global_uses(code: CodeType) -> list[dis.Instruction]:
+    """Also those of the functions and comprehensions that are defined inside."""
+    found = [each for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _instructions(inner)
+            found += _global_uses(inner)
+    return found

@@ -15,10 +15,10 @@ from layerscope.compat import dispatch
 from layerscope.errors import NoTwin
 from layerscope.hooks.handles import is_muted
 from layerscope.hooks.structure import map_tensors, storage_of, tensors_in
-from layerscope.twin.indices import check_indices
 
 _BACKWARD_HOOKS = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
 _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.tolist)  # they pass no kernel
+_ALONG_AXIS = ("index_select", "index_add", "index_copy", "index_reduce", "gather", "scatter")
 
 
 class Guard:
@@ -90,7 +90,7 @@ class Guard:
         originals: dict[int, Tensor] = {}
         if self._copies:
             args, kwargs = map_tensors(lambda _, t: self._redirect(t, originals), (args, kwargs))
-        check_indices(kernel, args)
+        _check_indices(kernel, args)
         result = kernel(*args, **kwargs)
         given = [storage_of(tensor) for tensor in _tensors((args, kwargs))]
         for made in map(storage_of, _tensors(result)):
@@ -116,6 +116,35 @@ class Guard:
     def _refuse(self, reason: str) -> NoReturn:
         self.refusal = NoTwin(reason)
         raise self.refusal
+
+
+def _check_indices(kernel: Any, args: Sequence[Any]) -> None:
+    """Raise `IndexError`, as the CPU's kernels do. On CUDA, a bad index would end the process."""
+    if getattr(kernel, "namespace", "") != "aten":
+        return
+    name = kernel.overloadpacket.__name__.strip("_")
+    for index, low, size in _ranges(name, args):
+        if not index.is_meta and ((index < low) | (index >= size)).any():
+            raise IndexError(f"an index is out of range for the size {size} in {name}")
+
+
+def _ranges(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]:
+    """Each tensor of indices, with its least valid value and the size of what it indexes."""
+    if name.startswith(_ALONG_AXIS) and args[0].ndim:
+        yield args[2], 0, args[0].shape[args[1]]
+    elif name in ("embedding", "embedding_bag", "embedding_bag_forward_only", "embedding_renorm"):
+        yield args[1], 0, len(args[0])
+    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        yield args[1][args[1] != args[4]], 0, args[0].shape[min(args[0].ndim - 1, 1)]
+    elif name in ("take", "put"):
+        yield args[1], -args[0].numel(), args[0].numel()
+    elif name in ("index", "index_put", "index_put_impl"):
+        axis = 0
+        for index in args[1]:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if index is not None and not is_mask:
+                yield index, -args[0].shape[axis], args[0].shape[axis]
+            axis += index.ndim if is_mask else 1
 
 
 def _tensors(value: Any) -> list[Tensor]:

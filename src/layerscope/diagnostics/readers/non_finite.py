@@ -142,7 +142,7 @@ class NonFiniteValues(Reader):
             self._batch.append((dotted((kind, *path)), range_of(tensor)))
         if self._keep_inputs:
             for path, tensor in tensors_in(value):
-                key = join(f"{kind}{self._counts[kind]}", dotted(path)).rstrip(".")
+                key = join(f"{kind}{self._counts[kind]}", dotted(path))
                 self.inputs[key] = tensor.detach().clone()
         self._counts[kind] += 1
 
