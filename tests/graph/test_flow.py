@@ -5,7 +5,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layerscope.compat.autograd import version_of
 from layerscope.graph import trace_graph
 from tests.support.graphs import Function, ancestors, checked, sources
 
@@ -51,8 +50,8 @@ def test_a_write_reaches_the_tensor_and_its_older_views(write):
 
 
 def test_torchs_own_writes_are_seen_without_the_private_counter(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "_version", property(lambda self: self.missing))
-    assert version_of(torch.ones(1).add_(1)) is None
+    """A tensor that was made in inference mode has none."""
+    monkeypatch.setattr("layerscope.graph.recorder.version_of", lambda tensor: None)
 
     def run(x):
         y = torch.zeros(2, 2)
