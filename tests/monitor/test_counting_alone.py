@@ -138,6 +138,25 @@ def test_weights_that_are_updated_by_hand(make, through):
     assert sink.scalars("steps/loss") == {x: loss.item() for x, loss in enumerate(losses)}
 
 
+def test_a_loop_with_neither_backward_nor_an_optimizer_gets_steps():
+    model, sink = mlp(), MemorySink()
+    with layerscope.watch(model, sinks=sink):
+        for x, _ in batches_of((6,), 3):
+            gradients = torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+            for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+                parameter.data -= 0.01 * gradient
+    assert sink.steps("steps/weight_norm") == [0, 1, 2]
+
+
+def test_an_embedding_that_renormalizes_itself_is_no_update():
+    model, sink = nn.Sequential(nn.Embedding(9, 2, max_norm=0.1), nn.Linear(2, 1)), MemorySink()
+    with layerscope.watch(model, sinks=sink):
+        for row in torch.arange(4):
+            model(row).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+    assert sink.steps("steps/gradient_norm") == [0]
+
+
 @pytest.mark.parametrize("passes", [1, 200])
 def test_a_loop_whose_updates_cannot_be_seen_is_told(passes):
     model = mlp()

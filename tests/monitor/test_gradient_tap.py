@@ -56,7 +56,7 @@ def test_edits_count_and_torchs_clipping_does_not(clipping, options):
         for step, (x, _) in enumerate(batches_of((6,), 3)):
             for part in x.chunk(2):
                 model(part).square().sum().backward()
-            clip_grad_norm_(model.parameters(), torch.inf)  # these two only measure
+            clip_grad_norm_(model.parameters(), [1e9, torch.inf][step % 2])  # these only measure
             get_total_norm([p.grad for p in model.parameters()])
             for parameter in model.parameters():
                 parameter.grad.data.div_(7)
@@ -86,6 +86,20 @@ def test_examples_that_are_clipped_one_by_one_and_summed_by_hand():
             expected[step] = norm_of(model)
             optimizer.step()
     assert_totals(sink, expected)
+
+
+def test_a_hook_that_is_added_to_the_optimizer_later_edits_first():
+    model, sink, expected = mlp(), MemorySink(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with layerscope.watch(model, optimizer, probes.defaults(1), sink) as monitor:
+        optimizer.register_step_pre_hook(lambda *_: by_hand(model))
+        for x, _ in batches_of((6,), 2):
+            model.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+            expected.append(norm_of(model))
+            monitor.step()
+    assert_totals(sink, dict(enumerate(expected)))
 
 
 def test_a_group_that_is_added_between_steps_counts_at_once():
@@ -127,6 +141,9 @@ def test_the_share_of_clipped_steps():
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with layerscope.watch(model, sinks=sink):
         for (x, _), limit in zip(batches_of((6,), 4), (1e3, 1e-3, 1e3, 1e3), strict=True):
+            model(x).square().mean().backward()
+            clip_grad_norm_(model.parameters(), 1e-3)
+            optimizer.zero_grad()  # that batch is dropped
             model(x).square().mean().backward()
             clip_grad_norm_(model.parameters(), limit)
             optimizer.step()

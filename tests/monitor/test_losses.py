@@ -1,6 +1,7 @@
 """Where nobody gives the loss, it is what `backward()` was called on."""
 
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -64,6 +65,28 @@ def after_an_attack(model, x):
     return back(loss_of(model, x))
 
 
+def after_zeroing_in_place(model, x):
+    back(100 * loss_of(model, x))
+    model.zero_grad(set_to_none=False)
+    return back(loss_of(model, x))
+
+
+def clipped_after_each_part(model, x):
+    losses = []
+    for part in x.chunk(2):
+        losses.append(back(loss_of(model, part)))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    return sum(losses)
+
+
+def split_at_the_output(model, x):
+    output = model(x)
+    loose = output.detach().requires_grad_()
+    loss = back(loose.square().mean())
+    output.backward(loose.grad)
+    return loss
+
+
 def beside_another_model(model, x):
     back(100 * loss_of(mlp(), x))
     return back(loss_of(model, x))
@@ -93,6 +116,7 @@ def after_an_error(model, x):
     [
         *(accumulated, two_roots, with_a_factor, reentrant, after_an_attack),
         *(beside_another_model, summed_by_hand, after_an_error),
+        *(after_zeroing_in_place, clipped_after_each_part, split_at_the_output),
     ],
 )
 def test_the_loss(step):
@@ -138,6 +162,45 @@ def test_the_loss_scale_is_taken_out(is_given, unscales):
     assert list(sink.scalars("steps/loss").values()) == pytest.approx([x.item() for x in losses])
     assert list(sink.scalars("steps/gradient_norm").values()) == pytest.approx(norms)
     assert sink.scalars("gradient_norm/total") == {0: pytest.approx(norms[0])}
+
+
+@pytest.mark.filterwarnings("ignore:.*If a GradScaler skipped it")
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_scale_that_is_not_known_yet_is_in_no_loss(is_given, capsys):
+    model, sink, losses = mlp(), MemorySink(), {}
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu")
+    chosen = probes.defaults(exclude="diagnostics")
+    with layerscope.watch(model, optimizer if is_given else None, chosen, sink) as monitor:
+        for step, (x, _) in enumerate(batches_of((6,), 4)):
+            losses[step] = loss_of(model, x)
+            if step < 2:
+                losses[step].register_hook(lambda gradient: gradient * torch.inf)
+            scaler.scale(losses[step]).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            monitor.step()
+    assert sink.scalars("steps/loss") == pytest.approx({x: losses[x].item() for x in (2, 3)})
+    assert "no loss" not in capsys.readouterr().err
+
+
+def test_an_update_that_has_raised_leaves_no_trace():
+    def step(model, x):
+        back(100 * loss_of(model, x))
+        failing = mock.patch.object(optimizer, "_init_group", side_effect=ZeroDivisionError)
+        with failing, pytest.raises(ZeroDivisionError):
+            optimizer.step()
+        optimizer.zero_grad()
+        return back(loss_of(model, x))
+
+    model, sink, losses = mlp(), MemorySink(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with layerscope.watch(model, sinks=sink):
+        for x, _ in batches_of((6,), 3):
+            losses.append(step(model, x).item())
+            optimizer.step()
+            optimizer.zero_grad()
+    assert sink.scalars("steps/loss") == dict(enumerate(losses))
 
 
 @pytest.mark.parametrize("way", ["grad", "vector"])

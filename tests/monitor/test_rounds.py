@@ -29,7 +29,7 @@ class Agent(nn.Module):
 
 @pytest.mark.parametrize("every", [1, 5])
 @pytest.mark.parametrize("is_called", [False, True])
-@pytest.mark.parametrize("turn", [1, 2], ids=["each time", "delayed"])
+@pytest.mark.parametrize("turn", [1, 2, 3], ids=["each time", "delayed", "seldom"])
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_critic_and_an_actor(every, is_called, turn, set_to_none):
     agent, sink = Agent(), MemorySink()
@@ -55,6 +55,38 @@ def test_a_critic_and_an_actor(every, is_called, turn, set_to_none):
     assert {0, 4, 9} <= set(sampled)
     assert sampled == pytest.approx({x: totals[x] for x in sampled}, rel=1e-5)
     assert {0, 4, 9} <= set(sink.steps("activations/critic.0"))
+    assert all(sink.scalars("update_ratio/critic.0.weight").values())
+
+
+@pytest.mark.parametrize("left_out", [{(3, 0)}, {(3, 1)}, {(3, 0), (6, 1), (8, 0)}])
+def test_either_half_may_sit_an_iteration_out(left_out):
+    gan, sink, losses = Agent(), MemorySink(), ({}, {})
+    del gan.target
+    optimizers = [torch.optim.Adam(part.parameters()) for part in (gan.critic, gan.actor)]
+    with layerscope.watch(gan, sinks=sink):
+        for step, (x, _) in enumerate(batches_of((6,), 10)):
+            for index in (index for index in (0, 1) if (step, index) not in left_out):
+                loss = gan.loss(x, index)
+                optimizers[index].zero_grad()
+                loss.backward()
+                losses[index][step] = loss.item()
+                optimizers[index].step()
+    assert (sink.scalars("steps/loss/0"), sink.scalars("steps/loss/1")) == losses
+
+
+def test_heads_that_take_turns_before_their_trunk():
+    model, sink, losses = nn.ModuleList([mlp(), nn.Linear(3, 1), nn.Linear(3, 1)]), MemorySink(), []
+    optimizers = [torch.optim.SGD(part.parameters(), 0.01) for part in model]
+    with layerscope.watch(model, sinks=sink):
+        for step, (x, _) in enumerate(batches_of((6,), 8)):
+            model.zero_grad()
+            losses.append(model[1 + step % 2](model[0](x)).square().mean())
+            losses[-1].backward()
+            optimizers[1 + step % 2].step()
+            optimizers[0].step()
+    assert sink.steps("steps/gradient_norm") == list(range(8))
+    # The second head is first seen after the trunk, and so taken for part of that round.
+    assert list(sink.scalars("steps/loss").values())[-6:] == [each.item() for each in losses[2:]]
 
 
 def test_a_gan_whose_halves_step_after_both_passes():

@@ -1,6 +1,8 @@
 """`StepCounter`: where a step ends under `watch(model)` alone."""
 
+import math
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.optim import Optimizer
@@ -11,7 +13,7 @@ from layerscope.hooks.handles import Hooks, is_muted
 from layerscope.hooks.optimizers import after_any_step, before_any_step, held_by
 from layerscope.hooks.output_gradients import in_backward
 from layerscope.hooks.training_calls import before_training_calls
-from layerscope.monitor.model_run import ModelRun
+from layerscope.monitor.model_run import ModelRun, Phase
 from layerscope.monitor.monitor import Monitor
 
 _MOST_PASSES = 128  # before the first update
@@ -24,7 +26,8 @@ _NO_UPDATE = (
 class StepCounter:
     """A step is one round of updates, such as a critic's and then an actor's.
 
-    It has ended for certain once all trained weights are updated, or an optimizer comes again.
+    It has ended for certain once all trained weights are updated, or an optimizer comes that
+    has stepped already, or that usually comes earlier.
     Waiting for that misses the next step's forward pass. So where that pass is seen or is to be
     sampled, the step ends as soon as it is no other optimizer's turn.
 
@@ -34,8 +37,12 @@ class StepCounter:
     def __init__(self, monitor: Monitor, model: nn.Module) -> None:
         self._monitor, self._model = monitor, model
         self._trained = {id(each) for each in model.parameters() if each.requires_grad}
-        self._round: list[Optimizer] = []
-        self._leader: int | None = None  # the id of the optimizer that began the first round
+        self._trained = self._trained or set(map(id, model.parameters()))  # a GAN may begin frozen
+        self._round: dict[Optimizer, None] = {}
+        # The usual order of the optimizers, and the backward passes before each one's last update.
+        self._places: WeakKeyDictionary[Optimizer, float] = WeakKeyDictionary()
+        self._used: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._cut_at = math.inf  # the place up to which the last round had come, if it was cut
         self._sees_calls = self.is_ahead = False
         self._steps = self._passes = 0
         self._hooks = Hooks(live=True)
@@ -45,7 +52,7 @@ class StepCounter:
         self._hooks.keep(torch_calls.listen(self))
 
     def end_if_updated(self) -> None:
-        if self._round or self._is_over_without_update():
+        if any(run.phase is Phase.UPDATED for run in self._runs) or self._is_over_without_update():
             self._end()
 
     def hand_over(self) -> bool:
@@ -70,7 +77,8 @@ class StepCounter:
 
     def before_clipping(self, clipping: torch_calls.Clipping | None) -> None:
         if self._round and clipping and clipping.gradients and not is_muted():
-            used = {id(each.grad) for optimizer in self._round for each in held_by(optimizer)}
+            earlier = filter(self._begins_next, list(self._places))
+            used = {id(each.grad) for optimizer in earlier for each in held_by(optimizer)}
             if used.issuperset(map(id, clipping.gradients)):
                 self._end()
 
@@ -83,23 +91,40 @@ class StepCounter:
             return  # the call has begun to gather weights by the time that a hook runs
         if not self._expects_more() if self._round else self._is_over_without_update():
             earlier = concealed_pre_hooks(module)
-            self._end()
+            self._cut()
             for hook in concealed_pre_hooks(module):  # torch has listed this call's hooks already
                 if hook not in earlier:
                     hook(module, args, kwargs)
         self._sees_calls, self.is_ahead = True, False
+        for run in self._runs:
+            run.watch_weights()
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        if optimizer in self._round and not is_muted():
+        if is_muted() or optimizer not in self._places:
+            return
+        if self._begins_next(optimizer):
             self._end()
+        # Those that have just used the same new backward pass belong before it from now on.
+        for other, passes in () if in_backward() else list(self._used.items()):
+            is_later = self._places[other] > self._places[optimizer]
+            if is_later and self._used[optimizer] < passes == self._passes:
+                self._places[other] = self._places[optimizer] - 1 / (2 + len(self._places))
+
+    def _begins_next(self, optimizer: Optimizer) -> bool:
+        last = next(reversed(self._round), None)
+        return last is not None and self._places.get(optimizer, math.inf) <= self._places[last]
 
     def _after_update(self, optimizer: Optimizer) -> None:
         runs = self._runs
         if is_muted() or not any(run.has_updated(optimizer) for run in runs):
             return
-        self._leader, self.is_ahead = self._leader or id(optimizer), False
-        # One that came before the leader was late for the last step, and is no part of this round.
-        self._round = [optimizer] if id(optimizer) == self._leader else [*self._round, optimizer]
+        self.is_ahead, self._used[optimizer] = False, self._passes
+        if optimizer not in self._places:
+            self._places[optimizer] = max(self._places.values(), default=0) + 1
+        if not self._round and self._places[optimizer] > self._cut_at:
+            self._cut_at = math.inf
+            return  # it is late for the last step, and must not begin this one's round
+        self._round[optimizer] = None
         if in_backward():
             return
         if not self._sees_calls and any(run.may_sample_next for run in runs):
@@ -107,7 +132,7 @@ class StepCounter:
         else:  # the first step stays open for a call of `monitor.step()`
             is_over = self._steps > 0 and self._is_complete()
         if is_over:
-            self._end()
+            self._cut()
             self.is_ahead = True
 
     def _is_complete(self) -> bool:
@@ -131,8 +156,10 @@ class StepCounter:
 
     def _is_over_without_update(self) -> bool:
         """A scaler may have skipped it, or the loop may have changed the weights by hand."""
-        begun = (run for run in self._runs if run.window.has_begun)
-        return any(run.window.scaler_has_stepped or run.is_updated_by_hand for run in begun)
+        return any(
+            (run.window.has_begun and run.window.scaler_has_stepped) or run.is_updated_by_hand
+            for run in self._runs
+        )
 
     def _is_in_vain(self) -> bool:
         """Whether the passes so far are no long accumulation."""
@@ -142,7 +169,14 @@ class StepCounter:
         for run in self._runs:
             run.target.warn(_NO_UPDATE, key="no update")
 
+    def _cut(self) -> None:
+        """End the step, although an optimizer that is not expected may yet come."""
+        places = () if self._is_complete() else map(self._places.__getitem__, self._round)
+        place = max(places, default=math.inf)
+        self._end()
+        self._cut_at = place
+
     def _end(self) -> None:
-        self._round, self._sees_calls = [], False
+        self._round, self._sees_calls, self._cut_at = {}, False, math.inf
         self._steps += 1
         self._monitor.on_step_counted()

@@ -145,23 +145,24 @@ def _begin(monitor: Monitor, start_step: int | None) -> None:
 
 
 class _Resumer:
-    """An optimizer's state may be loaded after `watch`, so it is asked at the first update too."""
+    """An optimizer's state may be loaded after `watch`, so each is asked in the first round too."""
 
     def __init__(self, monitor: Monitor, model: nn.Module) -> None:
-        self._monitor, self._model, self._is_done = monitor, model, False
+        self._monitor, self._model = monitor, model
+        self._asked: set[int] = set()
+        self._step: int | None = None  # that of the first update
         before_any_step(monitor.hooks, self._before_update)
         monitor.hooks.keep(lambda: self)  # the hook does not keep it alive
 
     def _before_update(self, optimizer: Optimizer) -> None:
         monitor = self._monitor
-        self._is_done |= monitor.current_step > 0
-        if self._is_done or set(map(id, self._model.parameters())).isdisjoint(
-            map(id, held_by(optimizer))
-        ):
+        if self._step not in (None, monitor.current_step) or id(optimizer) in self._asked:
             return
-        self._is_done = True
-        if steps := steps_taken(optimizer):
-            monitor.on_position(steps, monitor.current_epoch)
+        self._asked.add(id(optimizer))
+        if not set(map(id, self._model.parameters())).isdisjoint(map(id, held_by(optimizer))):
+            if (steps := steps_taken(optimizer)) > monitor.current_step:
+                monitor.on_position(steps, monitor.current_epoch)
+            self._step = monitor.current_step
 
 
 def _close_with(run: Any, monitor: Monitor) -> None:

@@ -21,9 +21,10 @@ from layerscope.compat.compiler import never_compile, while_tracing
 # Users bind `clip_grad_norm_` at import, so a wrapper on that name would miss them. Each of torch's
 # clipping functions calls this one before it changes a gradient.
 _GROUPING = "_group_tensors_by_device_and_dtype"
+_NO_LIMIT = 1e8  # loops give such a limit to have the norm measured
 
 
-class Backward(NamedTuple):
+class BackwardCall(NamedTuple):
     """What `backward` was called on, and the gradient that was given for each, if any."""
 
     tensors: Sequence[Any]
@@ -38,23 +39,23 @@ class Clipping(NamedTuple):
     norm: Tensor | None = None
 
 
-AfterBackward = Callable[[Backward | None], None]
+AfterBackward = Callable[[BackwardCall | None], None]
 """Is called when the pass has ended; with None if it has raised."""
 
 
-class Listener(Protocol):
+class TorchListener(Protocol):
     def before_backward(self) -> AfterBackward | None: ...
 
     def before_clipping(self, clipping: Clipping | None) -> None:
         """None says that the clipping is being compiled, and will not be seen from now on."""
 
 
-_listeners: list[weakref.ref[Listener]] = []
+_listeners: list[weakref.ref[TorchListener]] = []
 _wrappers: dict[tuple[Any, str], Any] = {}
 _in_backward: set[int] = set()  # threads
 
 
-def listen(listener: Listener) -> Callable[[], None]:
+def listen(listener: TorchListener) -> Callable[[], None]:
     """Tell `listener` of the calls, after those that listen already. Returns the call to stop."""
     never_compile(_begin, _end, _clipping, callees=True)
     for owner, name, wrap in (
@@ -69,14 +70,14 @@ def listen(listener: Listener) -> Callable[[], None]:
     return partial(_forget, _listeners[-1])
 
 
-def _forget(reference: weakref.ref[Listener]) -> None:
+def _forget(reference: weakref.ref[TorchListener]) -> None:
     _listeners[:] = [each for each in _listeners if each is not reference]
     for (owner, name), wrapper in [] if _listeners else list(_wrappers.items()):
         if getattr(owner, name) is wrapper:  # else another library has wrapped it, and calls it
             setattr(owner, name, _wrappers.pop((owner, name)).__wrapped__)
 
 
-def _alive() -> list[Listener]:
+def _alive() -> list[TorchListener]:
     return [listener for each in list(_listeners) if (listener := each()) is not None]
 
 
@@ -110,7 +111,7 @@ def _end(waiting: list[AfterBackward], args: Any, kwargs: dict[str, Any]) -> Non
     call = None
     if args is not None:
         given = dict(zip(("tensors", "grad_tensors"), args, strict=False), **kwargs)
-        call = Backward(_as_sequence(given["tensors"]), _as_sequence(given.get("grad_tensors")))
+        call = BackwardCall(_as_sequence(given["tensors"]), _as_sequence(given.get("grad_tensors")))
     for after in waiting:
         after(call)
 
@@ -136,7 +137,7 @@ def _clipping(gradients: Sequence[Tensor], caller: FrameType) -> None:
     given = caller.f_locals
     if "clip_value" in given:
         clipping = Clipping(gradients)
-    elif given.get("max_norm", torch.inf) < torch.inf:
+    elif given.get("max_norm", _NO_LIMIT) < _NO_LIMIT:
         clipping = Clipping(gradients, given["max_norm"], given["total_norm"])
     else:
         return

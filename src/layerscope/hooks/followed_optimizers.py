@@ -1,7 +1,8 @@
 """`FollowedOptimizers`: the optimizers that really update a model, as they come and go."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from torch import Tensor
@@ -43,6 +44,7 @@ class FollowedOptimizers:
         takes_any: bool,
     ) -> None:
         self.has_wrapper = False
+        self._handles: dict[Optimizer, Any] = {}
         self._parameters, self._listener = parameters, listener
         self._hooks = {optimizer: self._hook(optimizer) for optimizer in given}
         self._unrelated: WeakSet[Optimizer] = WeakSet()
@@ -53,6 +55,8 @@ class FollowedOptimizers:
 
     def meet(self, optimizer: Optimizer) -> None:
         """Some optimizer of this process is about to step."""
+        if (handle := self._handles.get(optimizer)) and (table := handle.hooks_dict_ref()):
+            table.move_to_end(handle.id)  # a hook that the user has added since may edit gradients
         if optimizer in self._hooks or optimizer in self._unrelated or is_muted():
             return
         held = set(map(id, held_by(optimizer)))
@@ -81,7 +85,9 @@ class FollowedOptimizers:
     def _hook(self, optimizer: Optimizer) -> Hooks:
         hooks, listener = Hooks(), self._listener
         try:
-            around_update(hooks, optimizer, listener.before_update, listener.after_update)
+            calls = listener.before_update, listener.after_update
+            self._handles[optimizer] = around_update(hooks, optimizer, *calls)
+            hooks.keep(partial(self._handles.pop, optimizer))
         except AttributeError:  # it has skipped `Optimizer.__init__`
             self.has_wrapper = True
         return hooks

@@ -100,11 +100,12 @@ def around_update(
     optimizer: Optimizer,
     before: Callable[[Optimizer], None],
     after: Callable[[Optimizer], None],
-) -> None:
+) -> RemovableHandle:
     """Until `hooks` are removed, call `before` when its gradients are final and unused.
 
     With a closure, as in Lightning and LBFGS, that is after the closure's first evaluation. The
-    later ones are trials inside the update, and layerscope is deaf to them.
+    later ones are trials inside the update, and layerscope is deaf to them. Returns the handle of
+    the hook before the update.
     """
     # A compiled `optimizer.step` would otherwise trace into the probes.
     notify, conclude = torch.compiler.disable(before), torch.compiler.disable(after)
@@ -131,8 +132,10 @@ def around_update(
 
         return evaluate
 
-    hooks.keep(optimizer.register_step_pre_hook(hook).remove)
+    handle = optimizer.register_step_pre_hook(hook)
+    hooks.keep(handle.remove)
     hooks.keep(optimizer.register_step_post_hook(lambda *_: conclude(optimizer)).remove)
+    return handle
 
 
 def loss_scale(scaler: Any) -> Number | None:

@@ -1,5 +1,6 @@
 """`FinishedSteps`: steps on their way off the device, and from there to the probes."""
 
+import math
 import sys
 from collections import deque
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from layerscope.monitor.attachments import AttachedProbe
 from layerscope.probes.base import Probe
 from layerscope.readings.norms import StepNorms
 from layerscope.readings.ranks import Alone, Largest, Ranks
-from layerscope.readings.step_values import StepValues, as_tree, take_account, take_merged
+from layerscope.readings.step_values import StepValues, as_tree, take_account, take_merged, total
 from layerscope.readings.target import Target
 from layerscope.readings.window import Window
 from layerscope.stats.transfer import send_queued
@@ -20,6 +21,10 @@ _NO_LOSS = (
     "no loss was given, and backward() was not called on a single number, so there is no loss "
     "curve and no check of it. Pass the loss to monitor.step, or return it from the training step."
 )
+
+
+def _is_update(values: StepValues) -> bool:
+    return not values.skipped and 0 < (total(values.gradient_norms) or 0.0) < math.inf
 
 
 class FinishedSteps:
@@ -95,7 +100,7 @@ class FinishedSteps:
 
     def _check_for_loss(self, steps: Sequence[StepValues]) -> None:
         for values in () if self._has_seen_update else steps:
-            if values.loss is not None or (values.gradient_norms > 0).any():
+            if values.loss is not None or _is_update(values):
                 self._has_seen_update = True
                 if values.loss is None and self._target.rank == 0:
                     print(f"layerscope: {_NO_LOSS}", file=sys.stderr)

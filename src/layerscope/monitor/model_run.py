@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from layerscope.compat import torch_calls
 from layerscope.compat.amp import calling_scaler
 from layerscope.compat.deepspeed import engine_of
-from layerscope.compat.torch_calls import AfterBackward, Backward, Clipping
+from layerscope.compat.torch_calls import AfterBackward, BackwardCall, Clipping
 from layerscope.counting.schedule import BatchCount, StepCheck, is_sampled
 from layerscope.hooks.followed_optimizers import FollowedOptimizers
 from layerscope.hooks.handles import Hooks, is_muted
@@ -32,7 +32,7 @@ from layerscope.readings.moments import Moments
 from layerscope.readings.ranks import Alone, Ranks, rank_and_world_size
 from layerscope.readings.step import Step
 from layerscope.readings.step_values import StepValues
-from layerscope.readings.tap import Reading
+from layerscope.readings.tap import GradientRead
 from layerscope.readings.target import Target
 from layerscope.readings.tracked import Tracking
 from layerscope.readings.window import Window
@@ -93,7 +93,7 @@ class ModelRun:
         self._check, self._clock = StepCheck(), Clock()
         self._batch: int | None = None
         self._witness: Witness | None = None
-        self._thread: int | None = None
+        self._thread: threading.Thread | None = None
         self._updating: Optimizer | None = None
         name = zlib.crc32(" ".join(named_parameters(target.model)).encode())
         self._ranks = Ranks(f"{name:x}", self._periods(), target)
@@ -131,7 +131,11 @@ class ModelRun:
 
     @property
     def may_sample_next(self) -> bool:
-        return self._sampler.may_sample_next(self._ranks.periods | self._periods())
+        """After a sampled step, the next may be the turn of an optimizer that sat it out."""
+        is_sampled_now = self._moments.step is not None and not self._sampler.is_first
+        return is_sampled_now or self._sampler.may_sample_next(
+            self._ranks.periods | self._periods()
+        )
 
     def start_new_probes(self) -> None:
         """At the run's start, and when probes are attached later."""
@@ -168,22 +172,31 @@ class ModelRun:
         if not self._is_mine():
             return None
         self._example.stop_watching()
-        self._updating, target = None, self.target
+        has_failed, self._updating, target = self._updating is not None, None, self.target
         with self._guard("Watching the backward pass"):
             # `deepspeed.initialize`, for one, may start the process group after `watch(model)`.
             if self._sampler.is_first and self._ranks.join():
                 target.counts.set_ranks(*rank_and_world_size())
             if target.deepspeed is None:
                 self._look_for_deepspeed()
+            if has_failed and self.window.updates == 1:  # the update has raised: begin again
+                self._moments.end()
+                self._drop_step()
+                self._open_window()
             self.window.begin_backward()
-            if target.state.seeks_optimizers and not (target.optimizers or self._witness):
-                self._witness = Witness(target.model, target.sharded)
+            self.watch_weights()
             if not (target.optimizers or self._witness):
                 self._example.show()
             if self._moments.is_on:
                 is_last = not (self._accumulating or (self._announces and target.optimizers))
                 return partial(self._after_backward, self._moments.before_backward(is_last=is_last))
         return None
+
+    def watch_weights(self) -> None:
+        """Until an optimizer is found, the loop may be updating them by hand."""
+        target = self.target
+        if target.state.seeks_optimizers and not (target.optimizers or self._witness):
+            self._witness = Witness(target.model, target.sharded)
 
     def before_clipping(self, clipping: Clipping | None) -> None:
         if self._is_mine() and self._moments.is_on and self._updating is None:
@@ -218,7 +231,7 @@ class ModelRun:
             self._open()
         state, is_nested = self.target.state, in_backward()
         self.phase, self._updating = Phase.UPDATED, optimizer
-        self._thread = self._thread if is_nested else threading.get_ident()
+        self._thread = self._thread if is_nested else threading.current_thread()
         self._check.updates += 1
         self.window.begin_update(optimizer)
         if state.scaler is None and (self._check.updates == 1 or self._moments.step is not None):
@@ -251,14 +264,14 @@ class ModelRun:
             is_late: What has happened since the last update belongs to the next step.
         """
         self.phase, target, moments = Phase.ENDING, self.target, self._moments
-        step, window, readings = moments.step, self.window, list[Reading]()
+        step, window, readings = moments.step, self.window, list[GradientRead]()
         try:
             self._example.show()
             if step is not None and self._optimizers.has_wrapper:
                 step.after_update(list(window.updated))
             if moments.is_on:
                 with self._guard("Ending the step"):
-                    readings = moments.end()
+                    readings = moments.end(self._witness)
             self._queue_values()
             if step is not None:
                 return self._measure(step, readings, is_late)
@@ -341,8 +354,12 @@ class ModelRun:
         self._example.drop_if_unwanted()
 
     def _open(self) -> None:
-        self.phase, self.has_had_batch = Phase.OPEN, False
+        self.has_had_batch = False
         self._sampler.open_step(is_alone=not (self._ranks.may_have_peers or self.target.sharded))
+        self._open_window()
+
+    def _open_window(self) -> None:
+        self.phase = Phase.OPEN
         self._moments.open(
             with_norms=bool(self._askers),
             after_clipping=self._norms_are_after_clipping,
@@ -361,9 +378,13 @@ class ModelRun:
 
     def _is_mine(self) -> bool:
         """Another thread may be training another model."""
-        return self.is_open and self._thread in (None, threading.get_ident()) and not is_muted()
+        thread = self._thread
+        is_other = (
+            thread is not None and thread is not threading.current_thread() and thread.is_alive()
+        )
+        return self.is_open and not (is_other or is_muted())
 
-    def _after_backward(self, after: AfterBackward, call: Backward | None) -> None:
+    def _after_backward(self, after: AfterBackward, call: BackwardCall | None) -> None:
         if self.is_open:
             with self._guard("Watching the backward pass"):
                 after(call)
@@ -387,7 +408,7 @@ class ModelRun:
         """For a front end that shows no batch, or shows it before it is on the device."""
         self._moments.see_inputs({**dict(enumerate(args)), **kwargs})
 
-    def _measure(self, step: Step, readings: Sequence[Reading], is_late: bool) -> float | None:
+    def _measure(self, step: Step, readings: Sequence[GradientRead], is_late: bool) -> float | None:
         step.end(self.window, readings, is_late=is_late)
         if self._is_on_schedule():
             self._sampler.note_idle(step.idle, self._due, alone=not self.window.updated)

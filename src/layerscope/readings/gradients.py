@@ -10,7 +10,7 @@ from layerscope import stats
 from layerscope.readings.ranks import Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch
-from layerscope.readings.tap import Given, Reading
+from layerscope.readings.tap import Given, GradientRead
 from layerscope.readings.view import View
 from layerscope.readings.window import Outcome
 from layerscope.stats.norms import true_norm
@@ -46,7 +46,7 @@ class Gradients(Reader):
         """The norm of what `request` has returned, without the gradients that no optimizer got."""
         return self._totals.get(id(summaries))
 
-    def read_gradients(self, readings: Sequence[Reading], batch: SummaryBatch) -> None:
+    def read_gradients(self, readings: Sequence[GradientRead], batch: SummaryBatch) -> None:
         for index, reading in enumerate(readings):
             if views := dict.fromkeys(v for v, after in self._requests if after in reading.serves):
                 parameters = reading.parameters
@@ -90,7 +90,7 @@ class Gradients(Reader):
                     summaries[label] = stats.merge_summaries(parts, view.bins)
         return summaries
 
-    def _unscaled(self, reading: Reading, view: View) -> dict[str, Summary]:
+    def _unscaled(self, reading: GradientRead, view: View) -> dict[str, Summary]:
         summaries, scale = reading.results.get(view, dict)(), reading.divisor(self.step.account)
         if scale == 1.0:
             return summaries

@@ -1,4 +1,4 @@
-"""`Losses`: the scalars that `backward` was called on, until an optimizer uses their gradients."""
+"""`WaitingLosses`: what `backward` was called on, until an optimizer uses its gradients."""
 
 import weakref
 from collections import deque
@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from layerscope.compat.autograd import version_of
-from layerscope.compat.torch_calls import Backward
+from layerscope.compat.torch_calls import BackwardCall
 from layerscope.hooks.shards import local
 from layerscope.stats import Number, OnDevice
 
@@ -17,6 +17,7 @@ _MOST_WAITING = 4096  # for an optimizer that never steps
 
 Marks = dict[str, tuple[weakref.ref[Tensor], int | None]]
 """Each gradient that exists, by name, and how often it has been changed in place."""
+Versions = dict[str, int | None]
 
 
 @dataclass(eq=False, slots=True)
@@ -47,19 +48,18 @@ def marks_of(parameters: Mapping[str, Tensor]) -> Marks:
     }
 
 
-def changed(before: Marks, parameters: Mapping[str, Tensor]) -> set[str]:
+def changed(before: Marks, parameters: Mapping[str, Tensor]) -> Versions:
     """The gradients that a pass has made or added to."""
-    return {
-        name
-        for name, parameter in parameters.items()
-        if (gradient := parameter.grad) is not None
-        and not (
-            (old := before.get(name)) and old[0]() is gradient and old[1] == version_of(gradient)
-        )
-    }
+    found: Versions = {}
+    for name, parameter in parameters.items():
+        if (gradient := parameter.grad) is not None:
+            version, old = version_of(gradient), before.get(name)
+            if old is None or old[0]() is not gradient or old[1] != version:
+                found[name] = version
+    return found
 
 
-def terms_of(call: Backward) -> list[Tensor]:
+def terms_of(call: BackwardCall) -> list[Tensor]:
     """A gradient that is given for a scalar, such as a WGAN's -1, is a factor of it."""
     factors = [*call.gradients, *[None] * len(call.tensors)]
     return [
@@ -76,7 +76,7 @@ def mean_of(loss: Any) -> Number:
     return OnDevice(local(loss.detach().float().mean()))
 
 
-class Losses:
+class WaitingLosses:
     """A loss counts for the optimizers that get its gradients.
 
     So one whose gradients the loop has cleared does not: that of a batch which was dropped, of an
@@ -88,25 +88,34 @@ class Losses:
         self._cleared: deque[Loss] = deque(maxlen=_MOST_WAITING)
         self._unseen: deque[Loss] = deque(maxlen=_MOST_WAITING)
         self._reached: set[str] = set()
+        self._versions: Versions = {}
         self._latest: Marks = {}
 
     def before_backward(self, marks: Marks) -> bool:
-        """Returns whether the loop has cleared the gradients of all passes since the update."""
+        """Returns whether the loop has cleared the gradients of all passes since the update.
+
+        A change in place between two passes is taken for `zero_()`, unless it was a clipping.
+        """
         if any(each.is_used for each in self._waiting):
             self._keep([each for each in self._waiting if not each.is_used])
-        if gone := self._reached - marks.keys():
+        kept = {name for name, (_, now) in marks.items() if self._versions.get(name, now) == now}
+        if gone := self._reached - kept:
             for each in self._waiting:
                 each.reached -= gone
             self._cleared += [each for each in self._waiting if not each.reached]
             self._keep([each for each in self._waiting if each.reached])
         return bool(gone) and not self._waiting
 
-    def add(self, loss: Loss, parameters: Mapping[str, Tensor]) -> None:
+    def note_clipping(self) -> None:
+        self._versions = {}
+
+    def add(self, loss: Loss, versions: Versions, parameters: Mapping[str, Tensor]) -> None:
+        self._versions |= versions
         if loss.reached:
             self._waiting.append(loss)
             self._reached |= loss.reached
             self._latest = marks_of(parameters) if self._cleared else {}
-        else:  # another model's, unless hooks use the gradients up at once
+        else:  # another model's, as a rule
             self._unseen.append(loss)
 
     def use(self, parameters: Mapping[str, Tensor]) -> list[Loss]:
@@ -114,7 +123,9 @@ class Losses:
         found = [each for each in self._waiting if not each.reached.isdisjoint(parameters)]
         if self._cleared and found and self._were_set_by_hand(found[-1].reached, parameters):
             found += self._cleared  # the loop has kept their gradients itself
-        if not found and all(each.grad is None for each in parameters.values()):
+        # The loss may reach the model through another pass, or hooks may use its gradients up.
+        is_relayed = bool(found) and not any(each.terms for each in found)
+        if is_relayed or (not found and all(p.grad is None for p in parameters.values())):
             found += self._unseen
         self._cleared.clear()
         for each in found:

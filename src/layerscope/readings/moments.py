@@ -9,20 +9,33 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from layerscope.compat.torch_calls import AfterBackward, Backward, Clipping
+from layerscope.compat.torch_calls import AfterBackward, BackwardCall, Clipping
 from layerscope.hooks.optimizers import with_inner
 from layerscope.hooks.shards import Sharding
-from layerscope.readings.losses import Loss, Losses, Marks, changed, marks_of, terms_of
+from layerscope.readings.losses import (
+    Loss,
+    Marks,
+    Versions,
+    WaitingLosses,
+    changed,
+    marks_of,
+    terms_of,
+)
 from layerscope.readings.norms import StepNorms, Trained
 from layerscope.readings.parameters import Parameters
 from layerscope.readings.step import Step
-from layerscope.readings.tap import GradientTap, Reading
+from layerscope.readings.tap import GradientRead, GradientTap
 from layerscope.readings.target import Target
 from layerscope.readings.window import Window
+from layerscope.readings.witness import Witness
 
 _COMPILED = (
     "torch.compile hides the clipping, so gradients are recorded as backward left them, without "
     "any change that the compiled code makes before it clips."
+)
+_NOT_HELD = (
+    "The optimizer holds none of the model's weights, as when it works on copies of them. So the "
+    "gradient that it gets is not known, and has no total."
 )
 
 
@@ -47,7 +60,7 @@ class Moments:
         self.step: Step | None = None
         self.norms: StepNorms | None = None
         self._target, self._sharding, self._guard = target, sharding, guard
-        self._tap, self._losses, self._trained = GradientTap(target), Losses(), Trained()
+        self._tap, self._losses, self._trained = GradientTap(target), WaitingLosses(), Trained()
         self._parameters: Parameters | None = None
         self._in_backward: list[Optimizer] = []
         self._has_updated = self._was_skipped = self._has_failed = False
@@ -82,10 +95,12 @@ class Moments:
         """`is_last` is False if more passes, or a sign that they are over, are known to come."""
         marks = {} if self._are_elsewhere else marks_of(self.parameters.named)
         were_cleared = not self._are_elsewhere and self._losses.before_backward(marks)
-        self.window.were_cleared |= were_cleared
+        if were_cleared:
+            self.window.drop_batches()
         self._in_backward.clear()
         if self.step is not None:
-            self.step.before_backward(were_cleared, is_first=not self.window.has_gradients)
+            is_first = not (self.window.has_gradients or self.window.updated)
+            self.step.before_backward(were_cleared, is_first=is_first)
         return partial(self._after_backward, marks, is_last)
 
     def before_clipping(self, clipping: Clipping | None) -> None:
@@ -105,7 +120,9 @@ class Moments:
     def before_update(self, optimizer: Optimizer, *, in_backward: bool) -> None:
         parameters, window, step = self.parameters, self.window, self.step
         window.read_optimizer(optimizer, self._tap.clippings)
-        window.add_losses(self._losses.use(parameters.held_by(optimizer)), [optimizer])
+        if not (held := parameters.held_by(optimizer)) and list(parameters.parts) == [()]:
+            self._target.note(_NOT_HELD, status="partial")
+        window.add_losses(self._losses.use(held or parameters.named), [optimizer])
         self._in_backward += [optimizer] * in_backward
         with_unused = step is not None and window.updates == 1
         readings = self._tap.before_update(parameters, optimizer, with_unused=with_unused)
@@ -118,9 +135,11 @@ class Moments:
         if self.step is not None and optimizer not in self._in_backward:
             self.step.after_update([optimizer])
 
-    def end(self) -> list[Reading]:
+    def end(self, witness: Witness | None = None) -> list[GradientRead]:
         """Close the window. Returns the last readings, which a sampled step has yet to take."""
         window, parameters = self.window, self.parameters
+        if window.may_be_scaled and witness is not None and witness.has_moved():  # by hand
+            window.may_be_scaled, self._has_updated = False, True
         has_updated, has_optimizer = bool(window.updated), bool(self._target.optimizers)
         window.add_losses(
             self._losses.end_step(has_updated=has_updated, has_optimizer=has_optimizer)
@@ -139,7 +158,7 @@ class Moments:
         """FSDP and DeepSpeed take the gradients off the parameters while they accumulate."""
         return self._target.sharded or self._target.deepspeed is not None
 
-    def _after_backward(self, before: Marks, is_last: bool, call: Backward | None) -> None:
+    def _after_backward(self, before: Marks, is_last: bool, call: BackwardCall | None) -> None:
         target, window, step = self._target, self.window, self.step
         if step is not None:
             step.backward_ended(has_raised=call is None)
@@ -147,7 +166,7 @@ class Moments:
             return
         parameters = self.parameters
         named = parameters.named
-        reached = set(named) if self._are_elsewhere else changed(before, named)
+        reached = dict.fromkeys(named) if self._are_elsewhere else changed(before, named)
         with self._guard("Reading the loss"):
             self._add_loss(call, reached)
         if not (reached or self._in_backward):
@@ -166,16 +185,21 @@ class Moments:
         if self._clipping_is_hidden and is_last:
             self._read_unclipped(lambda parameter: True)
 
-    def _add_loss(self, call: Backward, reached: set[str]) -> None:
-        loss = Loss(terms_of(call), self.window.scale(), reached)
+    def _add_loss(self, call: BackwardCall, reached: Versions) -> None:
+        loss = Loss(terms_of(call), self.window.scale(), set(reached))
         if not self._loss_is_given:  # else the copy can wait, and will hardly be needed
             loss.copy()
         if self._in_backward:
             self.window.add_losses([loss], self._in_backward)
         else:
-            self._losses.add(loss, self.parameters.named)
+            self._losses.add(loss, reached, self.parameters.named)
         # A scaler that nobody has named shows only once it lets an update through.
-        if self._target.scaler is None and not self._has_updated:
+        state = self._target.state
+        if (
+            state.scaler is None
+            and not self._has_updated
+            and (state.optimizers or state.seeks_optimizers)
+        ):
             self.window.may_be_scaled |= any(map(_is_product, call.tensors))
 
     def _may_skip(self) -> bool:
@@ -185,10 +209,11 @@ class Moments:
         is_wanted = self.step is not None or self._was_skipped
         return not self._target.optimizers or (is_scaled and is_wanted)
 
-    def _read_unclipped(self, is_clipped: Callable[[Tensor], bool]) -> Sequence[Reading]:
+    def _read_unclipped(self, is_clipped: Callable[[Tensor], bool]) -> Sequence[GradientRead]:
         parameters = self.parameters
         readings = self._tap.before_clipping(parameters, self.window, is_clipped, self._may_skip())
         if readings:
+            self._losses.note_clipping()
             self._with_norms(lambda norms: norms.read(parameters, readings))
             if self.step is not None:
                 self.step.read_gradients(readings)

@@ -16,7 +16,7 @@ from layerscope.hooks.shards import Sharding, local
 from layerscope.hooks.structure import dotted, tensors_in
 from layerscope.readings.parameters import Parameters
 from layerscope.readings.step_values import ABSENT, StepValues, total
-from layerscope.readings.tap import Given, Reading, StepGradients
+from layerscope.readings.tap import Given, GradientRead, StepGradients
 from layerscope.readings.target import Target
 from layerscope.readings.window import Account
 from layerscope.stats.norms import PendingNorms, has_norm
@@ -76,7 +76,7 @@ class StepNorms:
             self._inputs.append(_Part(list(wanted), PendingNorms(list(wanted.values()))))
         return bool(near)
 
-    def read(self, parameters: Parameters, readings: Sequence[Reading] = ()) -> None:
+    def read(self, parameters: Parameters, readings: Sequence[GradientRead] = ()) -> None:
         """These gradients, and in the same launches the weights that have not been read yet."""
         tensors, seen = parameters.with_norms, self._trained.seen
         wanted = [each for each in readings if self._after_clipping in each.serves]

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from layerscope.readings.ranks import Tree
 from layerscope.readings.summary_batch import SummaryBatch
-from layerscope.readings.tap import Reading
+from layerscope.readings.tap import GradientRead
 
 if TYPE_CHECKING:
     from layerscope.readings.step import Step
@@ -41,7 +41,7 @@ class Reader:
     def before_first_update(self, batch: SummaryBatch) -> None:
         """The weights are still those that the step's forward pass used. Called exactly once."""
 
-    def read_gradients(self, readings: Sequence[Reading], batch: SummaryBatch) -> None:
+    def read_gradients(self, readings: Sequence[GradientRead], batch: SummaryBatch) -> None:
         """The `GradientTap` has these to be read now."""
 
     def before_update(self, optimizer: Optimizer) -> None:

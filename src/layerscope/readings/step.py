@@ -19,7 +19,7 @@ from layerscope.readings.pending import LatestSummary
 from layerscope.readings.ranks import Alone, Sum, Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch
-from layerscope.readings.tap import Reading, StepGradients
+from layerscope.readings.tap import GradientRead, StepGradients
 from layerscope.readings.target import Target
 from layerscope.readings.updates import Update, Updates
 from layerscope.readings.view import View
@@ -163,15 +163,15 @@ class Step:
         if has_raised:
             self.hooks.passes.drop()
 
-    def after_backward(self, readings: Sequence[Reading]) -> None:
+    def after_backward(self, readings: Sequence[GradientRead]) -> None:
         is_early = not (self.target.sharded and self.target.optimizers)
         self._summarize("after_backward", readings, weights=is_early)
         self._each_reader(lambda reader: reader.after_backward())
 
-    def read_gradients(self, readings: Sequence[Reading]) -> None:
+    def read_gradients(self, readings: Sequence[GradientRead]) -> None:
         self._summarize("before_clipping", readings, weights=False)
 
-    def before_update(self, optimizer: Optimizer, readings: Sequence[Reading]) -> None:
+    def before_update(self, optimizer: Optimizer, readings: Sequence[GradientRead]) -> None:
         self.hooks.passes.keep()
         self._summarize("before_update", readings, weights=True)
         if optimizer not in self._updated:
@@ -185,7 +185,7 @@ class Step:
         if self._updated.issuperset(target.optimizers) and not may_find_more:
             self.hooks.stop_listening()  # later passes run on other weights
 
-    def end(self, window: Window, readings: Sequence[Reading], *, is_late: bool) -> None:
+    def end(self, window: Window, readings: Sequence[GradientRead], *, is_late: bool) -> None:
         """Fill the readings.
 
         Args:
@@ -234,7 +234,7 @@ class Step:
             "reading is empty. Ask for it in plan(), with the same View, and keep the result."
         )
 
-    def _summarize(self, moment: str, readings: Sequence[Reading], *, weights: bool) -> None:
+    def _summarize(self, moment: str, readings: Sequence[GradientRead], *, weights: bool) -> None:
         """Start the summaries that the readers ask for at this moment."""
         weights &= not self._weights_read
         if not (readings or weights or self._has_ended):

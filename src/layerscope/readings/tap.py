@@ -23,7 +23,7 @@ _BEFORE, _AFTER, _BOTH = (False,), (True,), (False, True)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Reading:
+class GradientRead:
     """Some parameters' gradients at one moment. A consumer reduces them at once.
 
     Attributes:
@@ -41,7 +41,7 @@ class Reading:
         return float(self.scale or 0.0) or account.loss_scale or 1.0
 
 
-Given = dict[str, Reading]
+Given = dict[str, GradientRead]
 """For each parameter, the reading that has its gradient."""
 
 
@@ -68,7 +68,7 @@ class StepGradients:
     left: Sides = field(default_factory=lambda: Sides({}, {}))
     are_kept: bool = False
 
-    def readings(self) -> set[Reading]:
+    def readings(self) -> set[GradientRead]:
         sides = (self.left, *(each for updates in self.used.values() for each in updates))
         return {reading for each in sides for given in each for reading in given.values()}
 
@@ -107,7 +107,7 @@ class GradientTap:
         self._spare: Given = {}
         self._unclipped: Given = {}
         # Each reading before a clipping, with one of its parameters and that one's gradient.
-        self._clipped: list[tuple[Reading, Tensor, weakref.ref[Tensor]]] = []
+        self._clipped: list[tuple[GradientRead, Tensor, weakref.ref[Tensor]]] = []
         self._as_left: PendingNorms | None = None
         self.clippings: list[Clipped] = []
 
@@ -117,11 +117,13 @@ class GradientTap:
             self._spare.pop(name, None)
             self._unclipped.pop(name, None)
         self._clipped = [each for each in self._clipped if each[0] in self._unclipped.values()]
+        self.clippings = self.clippings if self._unclipped else []
 
-    def in_case(self, parameters: Parameters, window: Window) -> list[Reading]:
+    def in_case(self, parameters: Parameters, window: Window) -> list[GradientRead]:
         """After a backward pass from which no update may come."""
         readings = [
-            Reading(part, window.scale(), _BOTH) for _, part in self._waiting(parameters, window)
+            GradientRead(part, window.scale(), _BOTH)
+            for _, part in self._waiting(parameters, window)
         ]
         self._spare.update(_by_name(readings))
         self._as_left = _norms(parameters) if window.may_be_scaled else None
@@ -133,13 +135,13 @@ class GradientTap:
         window: Window,
         is_clipped: Callable[[Tensor], bool],
         may_skip: bool,
-    ) -> list[Reading]:
+    ) -> list[GradientRead]:
         readings = []
         for holders, whole in self._parts(parameters):
             part = {n: p for n, p in whole.items() if n not in self._unclipped and is_clipped(p)}
             if part:
                 scale = window.scale() if self._are_scaled(parameters, holders) else 1.0
-                readings.append(Reading(part, scale, _BOTH if may_skip else _BEFORE))
+                readings.append(GradientRead(part, scale, _BOTH if may_skip else _BEFORE))
                 if (first := next(iter(part.values()))).grad is not None:
                     self._clipped.append((readings[-1], first, weakref.ref(first.grad)))
         self._unclipped.update(_by_name(readings))
@@ -147,7 +149,7 @@ class GradientTap:
 
     def before_update(
         self, parameters: Parameters, optimizer: Optimizer, *, with_unused: bool
-    ) -> list[Reading]:
+    ) -> list[GradientRead]:
         while self._clipped:  # as where each example is clipped, and their sum is put in place
             reading, parameter, gradient = self._clipped.pop()
             if parameter.grad is not None and parameter.grad is not gradient():
@@ -169,7 +171,7 @@ class GradientTap:
 
     def end_step(
         self, parameters: Parameters, window: Window, *, may_read: bool
-    ) -> tuple[list[Reading], StepGradients]:
+    ) -> tuple[list[GradientRead], StepGradients]:
         step, readings = self._step, []
         known = {**self._spare, **self._unclipped}
         parts = self._waiting(parameters, window) if known or may_read else ()
@@ -183,7 +185,7 @@ class GradientTap:
         for part in waiting if may_read and not window.updated else ():
             is_read = not known.keys().isdisjoint(part)
             if rereads or not is_read:
-                readings.append(Reading(part, 1.0, _AFTER if is_read else _BOTH))
+                readings.append(GradientRead(part, 1.0, _AFTER if is_read else _BOTH))
                 for side in readings[-1].serves:
                     step.left[side].update(_by_name(readings[-1:]))
         self._step, self._spare, self._as_left = StepGradients(), {}, None
@@ -204,7 +206,7 @@ class GradientTap:
 
     def _final(
         self, parameters: Mapping[str, Tensor], scale: Number | None
-    ) -> tuple[list[Reading], Sides]:
+    ) -> tuple[list[GradientRead], Sides]:
         """Of gradients that torch has clipped, a new reading only serves `after_clipping`."""
         known = self._unclipped
         if not self._target.sharded:  # a gradient that the loop has dropped since does not count
@@ -214,7 +216,7 @@ class GradientTap:
         clipped = {name: p for name, p in parameters.items() if name in known} if known else {}
         others = {n: p for n, p in parameters.items() if n not in known} if clipped else parameters
         parts = ((clipped, _AFTER), (others, _BOTH))
-        readings = [Reading(part, scale, serves) for part, serves in parts if part]
+        readings = [GradientRead(part, scale, serves) for part, serves in parts if part]
         after = _by_name(readings)
         return readings, Sides({**after, **{name: known[name] for name in clipped}}, after)
 
@@ -233,7 +235,7 @@ class GradientTap:
                     yield holders, wanted
 
 
-def _by_name(readings: Iterable[Reading]) -> Given:
+def _by_name(readings: Iterable[GradientRead]) -> Given:
     given: Given = {}
     for reading in readings:
         given.update(dict.fromkeys(reading.parameters, reading))

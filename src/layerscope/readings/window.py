@@ -120,6 +120,12 @@ class Window:
             self._scale_token = token
         return self._scales[-1]
 
+    def drop_batches(self) -> None:
+        """The loop has cleared their gradients, with no update."""
+        self.were_cleared = True
+        if not self.updated:
+            self._given.clear()
+
     def add_given_loss(self, loss: Any) -> None:
         if (value := loss() if callable(loss) else loss) is not None:
             self._given.append(mean_of(value))
@@ -195,11 +201,12 @@ class Window:
             outcome = Outcome.NOT_UPDATED if idle else Outcome.NO_OPTIMIZER
         are_apart = len({frozenset(losses) for losses in used.values() if losses}) > 1
         takes_turns = are_apart or bool(used and idle)
-        own = {index: _sum(losses, scale) for index, losses in used.items() if takes_turns}
+        has_own = are_apart or len(used) < len(indices)
+        own = {index: _sum(losses, scale) for index, losses in used.items() if has_own}
         loss = _sum(self._losses, scale)
         if self._given:
             loss = sum(map(float, self._given)) / len(self._given)
-        elif self.may_be_scaled and scale is None and outcome is Outcome.NOT_UPDATED:
+        elif self.may_be_scaled and scale is None and not used:
             loss = None
         known = [float(norm) > limit for norm, limit in self._clippings if norm is not None]
         return Account(

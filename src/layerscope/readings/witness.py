@@ -16,7 +16,15 @@ class Witness:
     def __init__(self, model: nn.Module, sharded: bool) -> None:
         """Of a sharded model it takes none, since the ranks would not agree."""
         trained = [p for p in model.parameters() if p.requires_grad and not (sharded or is_lazy(p))]
-        trained = [p for p in trained if has_norm(p) and p.numel() and not p.is_sparse]
+        # An embedding with `max_norm` changes its weight in each call.
+        odd = {
+            id(m.weight)
+            for m in model.modules()
+            if getattr(m, "max_norm", None) and hasattr(m, "weight")
+        }
+        trained = [
+            p for p in trained if has_norm(p) and p.numel() and not p.is_sparse and id(p) not in odd
+        ]
         kind = [(p.device, p.dtype) for p in trained[-1:]]
         self._weights = [p for p in trained if (p.device, p.dtype) in kind]
         self._before = sample(self._weights, _VALUES) if self._weights else None
