@@ -88,6 +88,8 @@ class ModelRun:
         self._tracked.run(target, lambda probe: probe.start(target))
         self._due: list[AttachedProbe] = []
         self._askers: list[AttachedProbe] = []
+        self._asker_names: list[str] = []
+        self._is_strict = False
         self._norms_are_after_clipping = False
         self._started: set[AttachedProbe] = set()
         self._check, self._clock = StepCheck(), Clock()
@@ -454,6 +456,8 @@ class ModelRun:
         """Probes have been started or taken away."""
         active = [each for each in self.probes if each.active]
         self._askers = [each for each in active if each.probe.reads_every_step]
+        self._asker_names = [each.name for each in self._askers]
+        self._is_strict = any(each.probe.strict for each in self.probes)
         self.target.state.reads_every_step = bool(self._askers)
         prefixes = {each.probe.prefix for each in self._askers}
         sides = [each.probe.reads_clipped for each in active if each.probe.prefix in prefixes]
@@ -512,10 +516,6 @@ class ModelRun:
     def _parameters(self) -> list[Tensor]:
         return [*self.target.model.parameters(), *self._sharding.flat_parameters]
 
-    @property
-    def _is_strict(self) -> bool:
-        return any(each.probe.strict for each in self.probes)
-
     def _guard(
         self, what: str, probes: Sequence[AttachedProbe] = ()
     ) -> AbstractContextManager[Any]:
@@ -523,4 +523,4 @@ class ModelRun:
         return self.target.notes.guard(what, self._is_strict, [each.name for each in probes])
 
     def _guard_of_askers(self, what: str) -> AbstractContextManager[Any]:
-        return self._guard(what, self._askers)
+        return self.target.notes.guard(what, self._is_strict, self._asker_names)
