@@ -15,12 +15,14 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import layerscope
 from layerscope import probes
 from layerscope.readings.ranks import group, meetings, peers
 from tests.distributed.cases import fsdp2
+from tests.support.fsdp2 import fully_shard
 from tests.support.memory_sink import MemorySink
 from tests.support.two_ranks import loss_of, network, sgd, twelve_rows
 
@@ -69,6 +71,24 @@ def counted(wrap):
             loss_of(model, batch.chunk(SIZE)[RANK]).backward()
             optimizer.step()
             optimizer.zero_grad()
+    return {"sink": sink, "error": None}
+
+
+def sharded_stages():
+    """Two ranks shard the first layers, and the others the rest. A copy stands in for sending."""
+    net, sink = network(), MemorySink()
+    groups = [dist.new_group(ranks) for ranks in ([0, 1], list(range(2, SIZE)))]
+    parts = [net[:2], net[2:]]
+    stage = fully_shard(parts[RANK > 1], mesh=DeviceMesh.from_group(groups[RANK > 1], "cpu"))
+    optimizers = list(map(sgd, parts))
+    with layerscope.watch(stage, optimizers[RANK > 1], probes.defaults(1), sink) as run:
+        for batch in twelve_rows():
+            loss = loss_of(lambda x: parts[1](parts[0](x)), batch)
+            loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            run.step(loss)
     return {"sink": sink, "error": None}
 
 
@@ -156,6 +176,7 @@ UNEVEN = {"counts": [8 if RANK else 2, 4], "around": lambda model: model.join()}
 CASES = {
     "ddp": partial(train, DDP),
     "sharded": partial(train, fsdp2),
+    "sharded stages": sharded_stages,
     "sharded without gloo": partial(without_gloo, range(SIZE), fsdp2),
     "ddp without gloo on rank 1": partial(without_gloo, [1], DDP),
     "slow first step": partial(train, DDP, more=[Slow()]),

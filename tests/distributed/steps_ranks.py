@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 
 import layerscope
@@ -116,6 +117,51 @@ def watch_before_the_group_starts():
     return sink
 
 
+def pipeline(*, renumbered=False, counts=True, spoil=None, forgets=False):
+    """Rank 0 holds the first two layers, and rank 1 the rest and the loss."""
+    rank, sink = dist.get_rank(), MemorySink()
+    stage = network()[2:] if rank else network()[:2]
+    stage = torch.nn.Sequential(*stage) if renumbered else stage
+    optimizer = sgd(stage[:1] if forgets else stage)
+    placed = PipelineStage(stage, rank, 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(placed, 2, loss_fn=lambda y, target: (y - target).square().mean())
+    chosen = probes.defaults(4, diagnostics={"patience_steps": 10})
+    with (
+        mock.patch.object(peers, "GRACE", peers.GRACE if counts else 5),
+        mock.patch.object(peers, "PATIENCE", peers.PATIENCE if counts else 5),
+        layerscope.watch(stage, optimizer if counts else None, chosen, sink) as monitor,
+    ):
+        for step, batch in enumerate(batches()):
+            losses = []
+            if rank and step == spoil:
+                stage[1].bias.data[0] = math.nan
+            schedule.step(target=torch.ones(8, 1), losses=losses) if rank else schedule.step(batch)
+            optimizer.step()
+            optimizer.zero_grad()
+            if counts:
+                monitor.step(torch.stack(losses).mean() if rank else None)
+    return {"sink": sink, "findings": monitor.findings}
+
+
+class Averaging(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            dist.all_reduce(parameter.grad)
+            parameter.data -= 0.01 * parameter.grad / 2
+
+
+def opposite_gradients():
+    """They have the same norm on both ranks, and their average is zero."""
+    model, sink = network(), MemorySink()
+    optimizer = Averaging(model.parameters())
+    with layerscope.watch(model, None, probes.GradientHistograms(every_n_steps=1), sink):
+        for batch in batches()[:3]:
+            (loss_of(model, batch) * (1 - 2 * dist.get_rank())).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return {"sink": sink}
+
+
 WRAPS = {"ddp": DistributedDataParallel, "fsdp1": fsdp1, "fsdp2": fully_shard}
 DDP = partial(train, DistributedDataParallel)
 CASES = {
@@ -128,6 +174,12 @@ CASES = {
     **{("ddp", what, 2): partial(DDP, spoil=(2, what)) for what in ("loss", "weight")},
     ("ddp", "loss", 4): partial(DDP, period=5, spoil=(4, "loss")),
     "stop": partial(DDP, spoil=(2, "loss"), on_finding="stop"),
+    "pipeline": pipeline,
+    "pipeline renumbered": partial(pipeline, renumbered=True),
+    "pipeline counted": partial(pipeline, counts=False),
+    "pipeline with a NaN": partial(pipeline, spoil=1),
+    "pipeline with a layer left out": partial(pipeline, forgets=True),
+    "opposite gradients": opposite_gradients,
     "slow steps": slow_steps,
     "slow device": slow_device,
     "slow results": slow_results,

@@ -41,6 +41,7 @@ def rows_seen(sink):
     [
         "ddp",
         "sharded",
+        "sharded stages",
         "sharded without gloo",
         "ddp without gloo on rank 1",
         "slow first step",
@@ -58,8 +59,9 @@ def test_records_are_those_of_one_process_on_the_whole_batch(ranks, truths, case
     outputs = network()[0](twelve_rows()[0]).detach().double().numpy()
     first = sink.histograms("activations/0")[0]
     assert (first.mean, first.std) == pytest.approx((outputs.mean(), outputs.std()), rel=1e-5)
-    assert np.abs(first.counts.cumsum() - np.histogram(outputs, 64)[0].cumsum()).max() <= 2
-    assert rows_seen(sink) == dict.fromkeys(range(4), 12)
+    copies = 2 if case == "sharded stages" else 1  # both ranks of a stage take the whole batch
+    assert np.abs(first.counts.cumsum() / copies - np.histogram(outputs, 64)[0].cumsum()).max() <= 2
+    assert rows_seen(sink) == dict.fromkeys(range(4), 12 * copies)
 
 
 @pytest.mark.parametrize("case", ["ddp counted", "sharded counted"])
@@ -69,6 +71,13 @@ def test_watch_alone_counts_the_same_steps_on_all_ranks(ranks, truths, case):
     assert_gradients(results[0]["sink"], truths, rel=1e-4)
     assert_weights(results[0]["sink"], truths, rel=1e-4)
     assert rows_seen(results[0]["sink"]) == dict.fromkeys(range(4), 12)
+
+
+def test_sharded_stages_have_whole_totals_from_the_second_step_on(ranks):
+    sink, whole = ranks("sharded stages")[0]["sink"], ranks("sharded")[0]["sink"]
+    for tag in ("steps/gradient_norm", "steps/weight_norm"):
+        expected = {step: norm for step, norm in whole.scalars(tag).items() if step}
+        assert sink.scalars(tag) == pytest.approx(expected, rel=1e-4)
 
 
 def test_only_some_ranks_may_watch(ranks):

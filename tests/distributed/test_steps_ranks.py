@@ -88,3 +88,53 @@ def test_ranks_that_have_missed_three_samples_pause_and_then_meet_again(found):
     assert [x for x in truth if losses[x] == pytest.approx(truth[x], 1e-5)] == [0, 5, 6, 7]
     (warning,) = result["warnings"]
     assert "At step 1 another rank did not come in time" in warning
+
+
+@pytest.mark.parametrize(
+    ("case", "last"),
+    [("pipeline", "3"), ("pipeline renumbered", "rank1/1")],
+)
+def test_a_pipeline_gives_the_numbers_of_one_process(found, case, last):
+    result, (losses, gradients, weights) = found[case], one_process()
+    sink, model = result["sink"], network()
+    assert result["warnings"] == []
+    assert sink.scalars("steps/gradient_norm") == pytest.approx(gradients, 1e-5)
+    assert sink.scalars("steps/weight_norm") == pytest.approx(weights, 1e-5)
+    sampled = {step: gradients[step] for step in (0, 3, 7)}
+    assert sink.scalars("gradient_norm/total") == pytest.approx(sampled, 1e-5)
+    assert sink.scalars("steps/loss") == pytest.approx(losses, 1e-5)
+    loss_of(model, batches()[0]).backward()
+    for name, layer in (("0", model[0]), (last, model[3])):
+        norm = layer.weight.grad.norm().item()
+        assert sink.scalars(f"gradient_norm/{name}.weight")[0] == pytest.approx(norm, 1e-5)
+        assert sink.steps(f"update_ratio/{name}.weight") == [0, 3, 7]
+    outputs = model(batches()[0]).detach()
+    assert sink.histograms(f"activations/{last}")[0].mean == pytest.approx(
+        outputs.mean().item(), 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "kind"), [("with a NaN", "non_finite"), ("with a layer left out", "not_in_optimizer")]
+)
+def test_a_fault_in_a_later_stage_is_reported_once(found, case, kind):
+    result = found[f"pipeline {case}"]
+    (finding,) = result["findings"]
+    assert (finding.kind, finding.where[0]) == (kind, "3")
+    assert result["warnings"] == [f"layerscope: {finding}"]
+
+
+def test_under_watch_alone_the_stages_meet_in_the_second_step(found):
+    """The first step ends at the next forward pass, which a later stage cannot begin."""
+    sink, (_, gradients, _) = found["pipeline counted"]["sink"], one_process()
+    (warning,) = found["pipeline counted"]["warnings"]
+    assert "At step 0 another rank did not come in time" in warning
+    assert sink.scalars("gradient_norm/total")[3] == pytest.approx(gradients[3], 1e-5)
+    assert sink.scalars("steps/gradient_norm") == pytest.approx(gradients, 1e-5)
+    assert sink.steps("gradient_norm/3.weight") == [3, 7]
+    assert sink.steps("steps/loss") == list(range(8))
+
+
+def test_gradients_that_differ_at_the_update_are_said_to_be_rank_0s(found):
+    (warning,) = found["opposite gradients"]["warnings"]
+    assert "are rank 0's own" in warning

@@ -28,11 +28,15 @@ class Shard(NamedTuple):
 
 
 class Sharding:
-    """How a model's tensors are spread over ranks. `root` includes the wrappers."""
+    """How a model's tensors are spread over ranks. `root` includes the wrappers.
+
+    Attributes:
+        first: The lowest rank of this stage of a pipeline. Its copy stands for the others.
+    """
 
     def __init__(self, root: nn.Module, rank: int) -> None:
-        self._rank = rank
-        self._flat: dict[int, bool] = {}
+        self._rank, self.first = rank, 0
+        self._flat: dict[int, list[int]] = {}
         self.flat_parameters: list[Tensor] = []
         for wrapper in root.modules():
             self._add_fsdp1(wrapper)
@@ -50,8 +54,8 @@ class Sharding:
         if values is None:
             return Shard(None)
         if is_dtensor(values):
-            return _dtensor_piece(values)
-        counted = self._flat.get(id(parameter), self._rank == 0)
+            return _dtensor_piece(values, self.first)
+        counted = self.first in self._flat.get(id(parameter), [self._rank])
         return Shard(values if counted else None)
 
     def _add_fsdp1(self, wrapper: nn.Module) -> None:
@@ -60,12 +64,9 @@ class Sharding:
             return
         flat, shards = found
         self.flat_parameters.append(flat)
-        if wrapper.sharding_strategy.name == "NO_SHARD":  # type: ignore[union-attr]
-            counted = self._rank == 0
-        else:  # under hybrid sharding, the group that rank 0 is in stands for the others
-            group: Any = wrapper.process_group
-            counted = 0 in dist.get_process_group_ranks(group)
-        self._flat.update({id(parameter): counted for parameter in shards})
+        if wrapper.sharding_strategy.name != "NO_SHARD":  # type: ignore[union-attr]
+            group: Any = wrapper.process_group  # under hybrid sharding, one of several
+            self._flat.update(dict.fromkeys(map(id, shards), dist.get_process_group_ranks(group)))
 
 
 def obstacle(parameter: Tensor, *, gradient: bool) -> str | None:
@@ -101,11 +102,11 @@ def own_share(activation: Tensor) -> Tensor | None:
     return None if is_copy else arrived(local(activation))
 
 
-def _dtensor_piece(tensor: Any) -> Shard:
+def _dtensor_piece(tensor: Any, first: int) -> Shard:
     mesh = tensor.device_mesh
     coordinates = mesh.get_coordinate()
-    if coordinates is None or 0 not in mesh.mesh.flatten().tolist():
-        return Shard(None)  # a mesh without rank 0 holds a replica
+    if coordinates is None or first not in mesh.mesh.flatten().tolist():
+        return Shard(None)  # a mesh without that rank holds a replica
     places = list(zip(tensor.placements, coordinates, strict=True))
     if any(at for placement, at in places if placement.is_replicate()):
         return Shard(None)

@@ -61,7 +61,7 @@ class FinishedSteps:
         if peers is None and self._ranks.expects_peers:
             return []
         steps, target, peers = self._ready, self._target, peers or Alone()
-        if peers.size > 1 or target.sharded:
+        if peers.size > 1 or target.sharded or target.stage.count > 1:
             mine = {"under way": Largest(len(self._waiting)), **as_tree(steps, target)}
             whole = peers.merge(mine)
             # The latest steps wait for the rank whose device is furthest behind.

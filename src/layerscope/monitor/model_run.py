@@ -1,7 +1,6 @@
 """`ModelRun`: one run of one model, from event to event. docs/architecture.md has its phases."""
 
 import threading
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
@@ -18,7 +17,6 @@ from layerscope.compat.torch_calls import AfterBackward, BackwardCall, Clipping
 from layerscope.counting.schedule import BatchCount, StepCheck, is_sampled
 from layerscope.hooks.followed_optimizers import FollowedOptimizers
 from layerscope.hooks.handles import Hooks, is_muted
-from layerscope.hooks.names import named_parameters
 from layerscope.hooks.output_gradients import in_backward
 from layerscope.hooks.shards import Sharding
 from layerscope.hooks.training_calls import before_training_calls
@@ -26,6 +24,7 @@ from layerscope.monitor.attachments import AttachedModel, AttachedProbe
 from layerscope.monitor.clock import Clock
 from layerscope.monitor.example_feed import ExampleFeed
 from layerscope.monitor.finished_steps import FinishedSteps
+from layerscope.monitor.stages import StageRecords, find_stage
 from layerscope.probes.base import StepProbe
 from layerscope.probes.tracked import TrackedTensors
 from layerscope.readings.moments import Moments
@@ -97,8 +96,9 @@ class ModelRun:
         self._witness: Witness | None = None
         self._thread: threading.Thread | None = None
         self._updating: Optimizer | None = None
-        name = zlib.crc32(" ".join(named_parameters(target.model)).encode())
-        self._ranks = Ranks(f"{name:x}", self._periods(), target)
+        part = next((each.probe.module for each in self.probes), None)
+        self._ranks = Ranks(part or "", self._periods(), target)
+        self._stages = StageRecords(target)
         self._example = ExampleFeed(target, self._ranks, self._guard)
         self._moments = Moments(target, sharding, self._guard_of_askers)
         self._finished = FinishedSteps(target, self.probes, self._ranks)
@@ -418,18 +418,23 @@ class ModelRun:
             if any(parameter.device == device for parameter in step.parameters().values()):
                 self.target.note(note)
         self._take_steps(wait=True)
-        with self._meeting(step.peers if self._is_scheduled() else self._ranks.meet_if_due()):
+        peers = step.peers if self._is_scheduled() else self._ranks.meet_if_due()
+        # The first step waits for a second try, which may show that the ranks hold a pipeline.
+        with self._meeting(None if self._sampler.is_first and step.peers.cause else peers, step):
             for each in self._due:
                 each.run(self.target, lambda probe: probe.measure(step))
         return step.loss
 
     @contextmanager
-    def _meeting(self, peers: Alone | None) -> Iterator[None]:
+    def _meeting(self, peers: Alone | None, step: Step | None = None) -> Iterator[None]:
         """Show the probes the steps, merged with `peers`. Afterwards, agree on whether to stop."""
         try:
             self._hand_on(peers)
             yield
         finally:  # also where a probe raises, since the other ranks are waiting
+            if step is not None and self.target.stage.count > 1:
+                with self._guard("Joining the stages' records"):
+                    self._stages.join(step.peers, [self._tracked, *self.probes])
             if peers is not None and peers.size > 1:
                 self.stop_agreed = self._ranks.agree(self.target.wishes.stop)
             elif not self._ranks.expects_peers:  # else one rank must not stop alone
@@ -479,7 +484,7 @@ class ModelRun:
 
     def _is_scheduled(self) -> bool:
         """Whether all ranks are certain to have a `Step` now. They meet in their first."""
-        return self._sampler.is_first or self._is_on_schedule()
+        return self._sampler.is_first or self._ranks.tries_again or self._is_on_schedule()
 
     def _is_on_schedule(self) -> bool:
         return any(is_sampled(self.target.steps_done, period) for period in self._ranks.periods)
@@ -507,11 +512,16 @@ class ModelRun:
             step.release()
 
     def _meet(self, moment: str) -> Alone:
-        """Off the schedule, only shards are worth waiting for."""
-        is_scheduled = self._is_scheduled()
-        if is_scheduled or self.target.sharded:
-            return self._ranks.meet(moment, scheduled=is_scheduled)
-        return Alone()
+        """Off the schedule, only shards and stages are worth waiting for."""
+        target, is_scheduled, peers = self.target, self._is_scheduled(), Alone()
+        if is_scheduled or target.sharded or target.stage.count > 1:
+            peers = self._ranks.meet(moment, scheduled=is_scheduled)
+        if peers.size > 1 and target.state.stage is None and (step := self._moments.step):
+            target.state.stage = target.stage  # after an error too, this is not asked again
+            with self._guard("Looking for a pipeline"):
+                target.state.stage = find_stage(target, peers, step.account.loss is not None)
+            self._sharding.first = target.stage.first
+        return peers
 
     def _parameters(self) -> list[Tensor]:
         return [*self.target.model.parameters(), *self._sharding.flat_parameters]

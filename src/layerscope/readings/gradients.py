@@ -6,20 +6,29 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from layerscope import stats
-from layerscope.readings.ranks import Tree
+from layerscope.readings.ranks import Sum, Tree
 from layerscope.readings.reader import Reader
 from layerscope.readings.summary_batch import SummaryBatch
 from layerscope.readings.tap import Given, GradientRead
 from layerscope.readings.view import View
 from layerscope.readings.window import Outcome
 from layerscope.stats.norms import true_norm
+from layerscope.stats.quiet import quietly
 from layerscope.summary import Summary
 
 if TYPE_CHECKING:
     from layerscope.readings.step import Step
 
 _FINER = 8  # for a group that is read in several parts, which are merged by re-binning
+_ROUNDING = 1e-4  # of the norm
+_OWN = (
+    "At step {}, the ranks' gradients still differ when the optimizer gets them, as when it "
+    "averages them itself. So the recorded gradients and their norms are rank 0's own, and not the "
+    "ranks' average, whose norm may be far smaller."
+)
 
 Request = tuple[View, bool]
 
@@ -55,19 +64,32 @@ class Gradients(Reader):
                     asked = self._finer_if_split(view, parameters)
                     reading.results[view] = batch.add(("gradients", index), asked, pieces)
 
-    def merge(self, whole: Tree) -> None:
+    @quietly
+    def conclude(self) -> Tree:
+        """Returns what shows whether replicas have the same gradients: a norm, and a direction."""
+        marks: Tree = {}
         step, read = self.step, self.step.gradient_readings
         for (view, after_clipping), found in self._requests.items():
             given = read.counted(after_clipping, step.account, partial(self._norm, view))
             counted = self._summaries(view, given)
             if counted:
-                self._totals[id(found)] = _total(counted.values())
+                self._totals[id(found)] = norm = _total(counted.values())
+                each = counted.values()
+                along = sum(s.mean * s.numel for s in each) / math.sqrt(sum(s.numel for s in each))
+                marks[view, after_clipping] = Sum(np.array([norm, along]) ** [[0], [1], [2]])
             if unused := read.unused[after_clipping]:
                 both = {**self._summaries(view, unused), **counted}
                 counted = {k: both[k] for k in view.groups(step.parameters()) if k in both}
             found.update(counted)
         has_waited = step.account.outcome is Outcome.NOT_UPDATED and read.are_kept
         self.are_partial = has_waited and not self._totals
+        return marks
+
+    @quietly
+    def merge(self, whole: Tree) -> None:
+        for ranks, sums, squares in (each.value for each in whole.values()):
+            if (squares - sums**2 / ranks > _ROUNDING**2 * squares[0]).any():
+                self.step.target.warn(_OWN.format(self.step.target.step), key="own gradients")
 
     def _norm(self, view: View, given: Given) -> float:
         return _total(self._summaries(view, given).values())

@@ -34,6 +34,7 @@ class Memory(Reader):
     """
 
     name = "memory use"
+    spans_stages = True
 
     def __init__(self, step: Step) -> None:
         super().__init__(step)

@@ -25,6 +25,8 @@ class Reader:
 
     name = "readings"
     """What the warning calls it."""
+    spans_stages = False
+    """Whether it merges over all stages of a pipeline, and not only over the ranks of its own."""
 
     def __init__(self, step: "Step") -> None:
         self.step = step

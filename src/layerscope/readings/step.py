@@ -150,7 +150,9 @@ class Step:
 
     def before_backward(self, were_cleared: bool, *, is_first: bool) -> None:
         """`were_cleared` says that the loop has thrown the earlier passes' gradients away."""
-        if were_cleared:
+        # torch's pipelines begin with a pass over empty memory, and `autograd.grad`, to get shapes.
+        may_be_shapes = is_first and self.target.sampler.is_first and self.target.world_size > 1
+        if were_cleared or may_be_shapes:
             self.hooks.passes.drop()
         if is_first and not self.target.sharded:  # FSDP has other parameters in place by now
             self._parameters = None  # lazy modules have made theirs
@@ -199,16 +201,17 @@ class Step:
         self.gradient_readings = window.gradients or self.gradient_readings
         self._summarize("at_end", readings, weights=True)
         mine: Tree = {}
+        trees: dict[Reader, Tree] = {}
         with self._guard("Reading the loss and its scale"):
             account = self.account = window.read()
             self.loss_scale, self.skipped = account.loss_scale, account.skipped
             self.idle = [target.optimizers[index] for index in account.idle]
             if account.loss is not None:
                 mine["loss"] = Sum([account.loss, 1])
-        self._each_reader(lambda reader: mine.update({_key(reader): reader.conclude()}))
+        self._each_reader(lambda reader: trees.update({reader: reader.conclude()}))
         if not target.sharded:  # only now, since the wait for the device lines the ranks up
             self.peers = self._meet("at_end")
-        whole = self.peers.merge(mine)
+        whole = self.peers.merge(mine | {_key(reader): tree for reader, tree in trees.items()})
         if "loss" in whole:
             total, ranks = whole["loss"].value
             self.loss = float(total / ranks)
@@ -266,5 +269,5 @@ class Step:
                     self._failed.remove(kind)
 
 
-def _key(reader: Reader) -> str:
-    return type(reader).__qualname__
+def _key(reader: Reader) -> Hashable:
+    return type(reader).__qualname__, 0 if reader.spans_stages else reader.step.target.stage.first

@@ -105,29 +105,33 @@ def total(norms: Floats) -> float | None:
 def as_tree(steps: Sequence[StepValues], target: Target) -> Tree:
     """What the ranks have to merge. Replicas have the same norms, unless one has a fault."""
     tree: Tree = {}
+    stage = target.stage
     for values in steps:
         arrays = {"gradients": values.gradient_norms, "weights": values.weight_norms}
-        numbers = {f"input {path}": norm for path, norm in values.input_norms.items()}
+        inputs = {} if stage.first else values.input_norms  # a later stage gets activations
+        numbers = {f"input {path}": norm for path, norm in inputs.items()}
         numbers |= {"loss": values.loss or 0.0, **{k: norms.sum() for k, norms in arrays.items()}}
         spoilt = [what for what, number in numbers.items() if not math.isfinite(number)]
-        losses = {"all": values.loss, **values.losses}
-        own = tree[values.steps_done] = {
+        losses: Tree = {"all": values.loss, **values.losses}
+        own: Tree = {"names": (stage.label, values.names)} if stage.count > 1 else {}
+        tree[values.steps_done] = {
             "ranks": Sum(1),
-            "inputs": {path: Largest(norm) for path, norm in values.input_norms.items()},
+            "inputs": {path: Largest(norm) for path, norm in inputs.items()},
             "losses": {index: Sum([loss, 1]) for index, loss in losses.items() if loss is not None},
             "spoilt": {what: {"first": target.rank, "ranks": Sum(1)} for what in spoilt},
+            "stages": {stage.first: own},
         }
         for what, norms in arrays.items():
             if target.sharded:
                 present = norms != ABSENT
                 own[what, len(norms)] = Sum([np.where(present, norms * norms, 0), present])
-            elif what in spoilt:
+            elif what in spoilt or stage.count > 1:
                 own[what, len(norms)] = norms
     return tree
 
 
 def take_merged(values: StepValues, whole: Tree, target: Target) -> None:
-    """Put in the values of all ranks. Shards count only if all ranks have given theirs."""
+    """Put in the values of all ranks. Norms count only if all shards and stages are there."""
     ranks = whole["ranks"].value
     values.input_norms = {path: norm.value for path, norm in whole["inputs"].items()}
     losses = {k: float(s.value[0] / s.value[1]) for k, s in whole["losses"].items()}
@@ -136,15 +140,29 @@ def take_merged(values: StepValues, whole: Tree, target: Target) -> None:
         others = int(found["ranks"].value) - 1
         some = f" on rank {found['first']}" + f" and {others} more" * bool(others)
         values.spoilt_on[what] = " on all ranks" if others + 1 == ranks else some
-
-    def merged(what: str, own: Floats) -> Floats:
-        if not isinstance(norms := whole.get((what, len(own)), own), Sum):
-            return norms
-        squares, present = np.asarray(norms.value)
-        return np.where((present > 0) & (ranks == target.world_size), np.sqrt(squares), ABSENT)
-
-    values.gradient_norms = merged("gradients", values.gradient_norms)
-    values.weight_norms = merged("weights", values.weight_norms)
+    stages, arrays = list(whole["stages"].values()), []
+    names = tuple(each.get("names", ("", values.names)) for each in stages)
+    is_whole = len(stages) == target.stage.count
+    is_whole &= not target.sharded or ranks == target.world_size
+    for what, own in ("gradients", values.gradient_norms), ("weights", values.weight_norms):
+        pairs = zip(stages, names, strict=True)
+        parts = [_norms(each.get((what, len(listed)), own)) for each, (_, listed) in pairs]
+        # A stage's shards are known only from the first meeting on, and not while sums are pending.
+        has_gap = target.sharded and any((part == ABSENT).all() for part in parts)
+        arrays.append(np.where(is_whole and not has_gap, np.concatenate(parts), ABSENT))
+    values.names, (values.gradient_norms, values.weight_norms) = _joined(names), arrays
     norm = total(values.gradient_norms)
     if values.was_clipped is None and values.clip_limit is not None and norm is not None:
         values.was_clipped = norm > values.clip_limit
+
+
+def _norms(merged: Floats | Sum) -> Floats:
+    if not isinstance(merged, Sum):
+        return merged
+    squares, present = merged.value
+    return np.where(present > 0, np.sqrt(squares), ABSENT)
+
+
+@lru_cache(maxsize=4)  # so that the many steps that are kept share one object
+def _joined(stages: tuple[tuple[str, tuple[str, ...]], ...]) -> tuple[str, ...]:
+    return tuple(label + name for label, names in stages for name in names)

@@ -52,6 +52,7 @@ class SummaryBatch:
 
     def add(self, source: Hashable, view: View, pieces: Mapping[str, Shard]) -> Later:
         """Ask for summaries of `pieces`, which are the same for the same `source`."""
+        source = source, self._target.stage.first
         grouping = view.group_depth and (view.selection, view.group_depth)
         groups = view.groups(pieces)
         fields = zip(
@@ -143,7 +144,7 @@ class SummaryBatch:
         whole = {
             job: found["summary"].value
             for job, found in moments.items()
-            if found["ranks"].value == self._peers.size
+            if job in own and found["ranks"].value == self._target.stage.size
         }
 
         def count(values: Any, bins: int, scale: Scale) -> Any:

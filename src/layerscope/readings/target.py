@@ -15,6 +15,22 @@ from layerscope.readings.notes import Notes
 from layerscope.records import Status
 
 
+@dataclass(frozen=True)
+class Stage:
+    """The part of a pipeline that this rank holds. Any other model is one stage.
+
+    Attributes:
+        size: The number of ranks that hold it, of which `first` is the lowest.
+        count: The number of stages.
+        label: What stands before its names, where the stages use the same ones.
+    """
+
+    size: int
+    first: int = 0
+    count: int = 1
+    label: str = ""
+
+
 @dataclass(eq=False)
 class RunState:
     """What a `ModelRun` has found out. It alone writes these.
@@ -34,6 +50,7 @@ class RunState:
     is_between_steps: bool = False
     has_ended: bool = False
     has_failed: bool = False
+    stage: Stage | None = None
 
 
 @dataclass(eq=False)
@@ -120,6 +137,11 @@ class Target:
     def world_size(self) -> int:
         """The number of ranks."""
         return self.counts.world_size
+
+    @property
+    def stage(self) -> Stage:
+        """This rank's stage of a pipeline, which is known once the ranks have met."""
+        return self.state.stage or Stage(self.world_size)
 
     @property
     def has_ended(self) -> bool:

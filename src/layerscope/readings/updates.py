@@ -173,7 +173,7 @@ class Updates(Reader):
         self.moved.update(whole["moved"])
         if not target.sharded:
             everyones = whole["sums"]
-        elif whole["ranks"].value == target.world_size:
+        elif whole["ranks"].value == target.stage.size:
             everyones = [(name, list(map(float, s.value))) for name, s in whole["shards"].items()]
         else:
             return  # the batch of weights has said that shards are missing

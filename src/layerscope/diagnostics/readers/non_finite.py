@@ -71,6 +71,7 @@ class NonFiniteValues(Reader):
     """
 
     name = "non-finite values"
+    spans_stages = True
 
     def __init__(self, step: Step) -> None:
         super().__init__(step)

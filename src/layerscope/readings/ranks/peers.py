@@ -63,6 +63,7 @@ class Ranks(Alone):
 
     `periods` are the sampling periods of this rank's probes. From the first exchange on, they are
     those of all ranks, which gives a schedule that no failing or disabled probe can change.
+    `tries_again` is true in the second step, if the ranks have missed each other in the first.
     """
 
     def __init__(self, name: str, periods: Collection[int], target: Target) -> None:
@@ -79,7 +80,7 @@ class Ranks(Alone):
         self._next_meeting: int | None = None
         self._moments: Counter[str] = Counter()
         self._missed: Alone | None = None
-        self._was_scheduled = False
+        self._was_scheduled = self.tries_again = False
         self.join()
 
     def join(self) -> bool:
@@ -119,10 +120,8 @@ class Ranks(Alone):
         if self._pause:
             self._missed = Alone(_LATE)
         elif self._try(self._all_come, occasion, min(patience, group.TIMEOUT)) is False:
-            self._missed, self._next_meeting = (
-                Alone(self._say_missed() if scheduled else None),
-                None,
-            )
+            self._missed = Alone(self._say_missed() if scheduled else None)
+            self._next_meeting = None
         return self._missed or self
 
     def meet_if_due(self) -> Alone | None:
@@ -137,9 +136,8 @@ class Ranks(Alone):
         assert self._group is not None
         # An exchange over NCCL waits for the device, so there it is no more frequent than it must.
         most = np.inf if self._group.waits_for_device else _GAP_STEPS
-        mine = np.array(
-            [stop, self._target.state.reads_every_step, time.monotonic() - self._opened]
-        )
+        seconds = time.monotonic() - self._opened
+        mine = np.array([stop, self._target.state.reads_every_step, seconds])
         if (whole := self._try(self._group.all_reduce, np.maximum, mine)) is None:
             return stop
         gap = int(np.clip(_GAP_SECONDS / whole[2], 1, most))
@@ -151,6 +149,7 @@ class Ranks(Alone):
         """Every step ends with this, sampled or not."""
         now = time.monotonic()
         self._opened, self._last_duration = now, now - self._opened
+        self.tries_again = not self._steps and self._missed is not None
         self._steps += self._was_scheduled
         if self._was_scheduled and self._pause:
             self._pause -= 1
@@ -190,7 +189,9 @@ class Ranks(Alone):
 
     def _say_missed(self) -> str:
         result = "Sharded tensors are not measured"
-        if not self._target.sharded:
+        if self._target.stage.count > 1:
+            result = "The other stages and the totals are left out"
+        elif not self._target.sharded:
             result = f"Activations and the loss cover only the batches of rank {self._rank}"
         self._target.warn(
             f"At step {self._target.step} {_LATE}, so rank {self._rank} goes on alone. {result} in "
