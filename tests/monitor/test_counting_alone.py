@@ -144,8 +144,16 @@ def test_a_loop_with_neither_backward_nor_an_optimizer_gets_steps():
         for x, _ in batches_of((6,), 3):
             gradients = torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
             for parameter, gradient in zip(model.parameters(), gradients, strict=True):
-                parameter.data -= 0.01 * gradient
+                parameter.detach().sub_(0.01 * gradient)
     assert sink.steps("steps/weight_norm") == [0, 1, 2]
+
+
+def test_a_loop_that_hides_both_its_gradients_and_its_updates_is_told():
+    model = mlp()
+    monitor = layerscope.watch(model, sinks=[])
+    torch.autograd.grad(model(torch.ones(6)).sum(), model[0].bias)
+    with pytest.warns(LayerscopeWarning, match=r"Call monitor\.step\(\) after each update"):
+        monitor.close()
 
 
 def test_an_embedding_that_renormalizes_itself_is_no_update():

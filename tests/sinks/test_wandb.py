@@ -107,7 +107,7 @@ def test_a_spawned_process_leaves_nothing_waiting():
 
 
 def test_a_disabled_run_takes_everything_and_stores_nothing():
-    """In a process of its own, because W&B 0.19.0 passes the mode on to later runs."""
+    """In a process of its own, because some releases of W&B pass the mode on to later runs."""
     code = """if True:
         import warnings, numpy as np, wandb
         from layerscope import LayerscopeWarning, records, sinks

@@ -1,8 +1,6 @@
 """W&B runs that ignore `step=`, and runs that are not the active one."""
 
 import pytest
-import wandb
-from packaging.version import Version
 
 from layerscope.records import Position
 from layerscope.sinks import WandB
@@ -50,7 +48,6 @@ def test_both_sides_keep_all_their_values(start, habit):
     assert [len(keys) for keys in theirs if keys] == [1] * (STEPS + 1)
 
 
-@pytest.mark.skipif(Version(wandb.__version__) < Version("0.19.10"), reason="needs create_new")
 def test_a_run_that_is_not_the_active_one_has_to_be_passed():
     with offline_run("run", reinit="create_new") as run:
         with pytest.raises(RuntimeError, match=r"sinks\.WandB\(run\).*create_new"):

@@ -18,7 +18,7 @@ from layerscope.monitor.monitor import Monitor
 
 _MOST_PASSES = 128  # before the first update
 _NO_UPDATE = (
-    "No optimizer of torch's was seen to update the model, and its weights have not changed, so no "
+    "No optimizer of torch's was seen to update the model, and no change of its weights, so no "
     "step was recorded. Call monitor.step() after each update."
 )
 
@@ -44,7 +44,7 @@ class StepCounter:
         self._used: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._cut_at = math.inf  # the place up to which the last round had come, if it was cut
         self._sees_calls = self.is_ahead = False
-        self._steps = self._passes = 0
+        self._steps = self._passes = self._calls = 0
         self._hooks = Hooks(live=True)
         before_training_calls(self._hooks, model, self._called)
         before_any_step(self._hooks, self._before_update)
@@ -63,7 +63,7 @@ class StepCounter:
     def finish(self) -> None:
         self._hooks.remove()
         self.end_if_updated()
-        if self._passes and not self._steps:
+        if (self._passes or self._calls) and not self._steps:
             self._complain()
 
     def before_backward(self) -> None:
@@ -96,6 +96,9 @@ class StepCounter:
                 if hook not in earlier:
                     hook(module, args, kwargs)
         self._sees_calls, self.is_ahead = True, False
+        self._calls += module.training
+        if self._calls == _MOST_PASSES**2 and not (self._steps or self._round):
+            self._complain()
         for run in self._runs:
             run.watch_weights()
 

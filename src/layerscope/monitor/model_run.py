@@ -128,7 +128,8 @@ class ModelRun:
     @property
     def is_updated_by_hand(self) -> bool:
         with self._guard("Watching the weights"):
-            return self._witness is not None and self._witness.has_moved()
+            witness, has_begun = self._witness, self.window.has_begun
+            return witness is not None and witness.has_moved(may_wait=has_begun)
         return False
 
     @property

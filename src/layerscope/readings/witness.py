@@ -4,6 +4,7 @@ import numpy as np
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from layerscope.compat.autograd import version_of
 from layerscope.stats.norms import has_norm
 from layerscope.stats.samples import sample
 
@@ -28,10 +29,14 @@ class Witness:
         kind = [(p.device, p.dtype) for p in trained[-1:]]
         self._weights = [p for p in trained if (p.device, p.dtype) in kind]
         self._before = sample(self._weights, _VALUES) if self._weights else None
+        self._first_version = self._version()
 
-    def has_moved(self) -> bool:
-        """This waits for the device."""
-        if self._before is None:
+    def has_moved(self, *, may_wait: bool = True) -> bool:
+        """Without a wait for the device, only torch's count of changes in place can tell."""
+        if self._before is None or not (may_wait or self._version() != self._first_version):
             return False
         now = sample(self._weights, _VALUES).numpy()
         return not np.array_equal(self._before.numpy(), now, equal_nan=True)
+
+    def _version(self) -> list[int | None]:
+        return list(map(version_of, self._weights))

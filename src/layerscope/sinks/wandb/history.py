@@ -11,11 +11,12 @@ import os
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from weakref import WeakMethod, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import wandb
 
@@ -62,7 +63,7 @@ class History:
         self.counter = "auto"
         self.step_key: str | None = None
         self.awaits_key = False
-        self.before_end: list[WeakMethod[Any]] = []
+        self.before_end: list[Callable[..., Callable[[], None] | None]] = []
         self.tags: set[str] = set()
         self.waiting = Waiting()
         self._has_counter = not ignores_steps(wandb, run)

@@ -142,11 +142,6 @@ class WandB(Service):
         self._last_sent = time.monotonic()
         self._outbox.put(partial(self._connected().take, lose=self._outbox.lose), frame)
 
-    def _hand_over(self) -> None:
-        """The run is about to finish, perhaps before training has: send all, and wait for that."""
-        self.flush()
-        self._outbox.wait()
-
     def _keep_early(self, frame: Frame) -> bool:
         """Keep the config and the like for a run that starts late. A file would not last."""
         if not self._is_training or frame.step > self._first_step:
@@ -161,7 +156,8 @@ class WandB(Service):
             from layerscope.sinks.wandb.history import history_of
 
             history = self._history = history_of(self.run)
-            history.before_end.append(WeakMethod(self._hand_over))
+            # The run may finish first. Its queue is then waited for, even if this sink is gone.
+            history.before_end += [WeakMethod(self.flush), lambda queue=self._outbox: queue.wait]
             if self._step_key is not None:
                 history.step_key, history.awaits_key = self._step_key, self._awaits_key
             if self._counter != "auto":
