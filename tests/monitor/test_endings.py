@@ -90,6 +90,14 @@ def test_the_collector_may_come_while_another_optimizer_calls_its_hooks():
     assert losses_in("run") == 2
 
 
+def test_an_error_before_the_first_update_brings_no_advice_on_counting():
+    model = mlp()
+    monitor = layerscope.watch(model, sinks=(sink := MemorySink()))
+    model(torch.ones(6)).sum().backward()
+    monitor.close(KeyError())
+    assert ("ended early" in sink.notes(), "monitor.step" in sink.notes()) == (True, False)
+
+
 def test_an_exit_with_the_monitor_open_is_no_finish():
     script = """
 import sys, torch, layerscope

@@ -60,10 +60,10 @@ class StepCounter:
         self._hooks.remove()
         return not self._steps or all(run.window_is_over for run in self._runs)
 
-    def finish(self) -> None:
+    def finish(self, *, failed: bool) -> None:
         self._hooks.remove()
         self.end_if_updated()
-        if (self._passes or self._calls) and not self._steps:
+        if (self._passes or self._calls) and not (self._steps or failed):
             self._complain()
 
     def before_backward(self) -> None:

@@ -71,7 +71,7 @@ class Counter(Protocol):
 
     def hand_over(self) -> bool: ...
 
-    def finish(self) -> None: ...
+    def finish(self, *, failed: bool) -> None: ...
 
 
 class Monitor(LoggingMethods):
@@ -507,7 +507,7 @@ class Monitor(LoggingMethods):
         with limited_waits() if failed else nullcontext(), ExitStack() as stack:
             stack.callback(self._end_run, error, failed)
             if counter is not None:
-                counter.finish()
+                counter.finish(failed=failed)
             elif not failed:
                 for run in self.runs.values():
                     run.warn_of_missed_steps()
