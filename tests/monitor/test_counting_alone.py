@@ -156,6 +156,21 @@ def test_a_loop_that_hides_both_its_gradients_and_its_updates_is_told():
         monitor.close()
 
 
+def test_watching_the_weights_runs_no_parametrization():
+    def trained(is_watched):
+        torch.manual_seed(0)
+        model = nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))
+        model.max_norm = 1.0  # as a layer with a constraint of its own has
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        monitor = is_watched and layerscope.watch(model, sinks=[])
+        update(model, optimizer, torch.ones(2, 6))
+        if monitor:
+            monitor.close()
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
+
+
 def test_an_embedding_that_renormalizes_itself_is_no_update():
     model, sink = nn.Sequential(nn.Embedding(9, 2, max_norm=0.1), nn.Linear(2, 1)), MemorySink()
     with layerscope.watch(model, sinks=sink):

@@ -201,6 +201,22 @@ class Module(pl.LightningModule):
         return sink
 
 
+def test_an_edit_after_each_micro_batch_leaves_the_given_loss_whole():
+    class Cleaning(Module):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            losses.append(loss.item())
+            return loss
+
+        def on_after_backward(self):
+            for parameter in self.parameters():
+                parameter.grad.nan_to_num_()
+
+    losses = []
+    sink = Cleaning().fit(accumulate_grad_batches=3)
+    assert sink.scalars("steps/loss") == {0: pytest.approx(sum(losses) / 3)}
+
+
 def test_a_lightning_modules_own_edit():
     class Dividing(Module):
         def on_before_optimizer_step(self, optimizer):

@@ -121,9 +121,12 @@ class Window:
         return self._scales[-1]
 
     def drop_batches(self) -> None:
-        """The loop has cleared their gradients, with no update."""
+        """The loop has cleared or edited their gradients, with no update.
+
+        A loss that was given stands, unless a scaler that nobody has named may have skipped it.
+        """
         self.were_cleared = True
-        if not self.updated:
+        if self.may_be_scaled and not self.updated:
             self._given.clear()
 
     def add_given_loss(self, loss: Any) -> None:

@@ -18,11 +18,8 @@ class Witness:
         """Of a sharded model it takes none, since the ranks would not agree."""
         trained = [p for p in model.parameters() if p.requires_grad and not (sharded or is_lazy(p))]
         # An embedding with `max_norm` changes its weight in each call.
-        odd = {
-            id(m.weight)
-            for m in model.modules()
-            if getattr(m, "max_norm", None) and hasattr(m, "weight")
-        }
+        tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        odd = {id(p) for table in tables if table.max_norm for p in table.parameters()}
         trained = [
             p for p in trained if has_norm(p) and p.numel() and not p.is_sparse and id(p) not in odd
         ]
