@@ -35,7 +35,7 @@ class StepCounter:
     """
 
     def __init__(self, monitor: Monitor, model: nn.Module) -> None:
-        self._monitor, self._model = monitor, model
+        self._monitor = monitor
         self._trained = {id(each) for each in model.parameters() if each.requires_grad}
         self._trained = self._trained or set(map(id, model.parameters()))  # a GAN may begin frozen
         self._round: dict[Optimizer, None] = {}

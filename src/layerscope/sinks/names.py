@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from layerscope.pictures.matrix import draw_matrix
 from layerscope.records import Matrix
-from layerscope.sinks.texts import encodable
+from layerscope.texts import storable
 
 
 def kept_apart(tag: str, key: str) -> str:
@@ -20,12 +20,12 @@ def kept_apart(tag: str, key: str) -> str:
 
 
 def with_hash(tag: str, key: str) -> str:
-    return f"{key}-{hashlib.sha256(encodable(tag).encode()).hexdigest()[:8]}"
+    return f"{key}-{hashlib.sha256(storable(tag).encode()).hexdigest()[:8]}"
 
 
 def heat_map(record: Matrix) -> NDArray[np.uint8]:
     """The matrix's picture. Matplotlib cannot draw a lone surrogate."""
-    rows, columns = (tuple(map(encodable, x)) for x in (record.row_labels, record.column_labels))
+    rows, columns = (tuple(map(storable, x)) for x in (record.row_labels, record.column_labels))
     return draw_matrix(replace(record, row_labels=rows, column_labels=columns))
 
 
@@ -43,4 +43,4 @@ def copy_into(folder: Path, source: Path) -> Path:
 
 
 def _percent_encoded(name: str) -> str:
-    return "".join(c if c == encodable(c) else f"%{os.fsencode(c).hex().upper()}" for c in name)
+    return "".join(c if c == storable(c) else f"%{os.fsencode(c).hex().upper()}" for c in name)

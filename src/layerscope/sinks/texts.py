@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from layerscope.records import Finding, Frame, HParams, Table, Text
+from layerscope.texts import storable
 
 Passage = Text | Finding | Table
 
@@ -36,9 +37,4 @@ def as_table(record: HParams) -> Table:
 
 def plain(record: Text | Finding) -> str:
     """The words of a text or a finding."""
-    return encodable(record.text if isinstance(record, Text) else str(record))
-
-
-def encodable(text: str) -> str:
-    """Spell out lone surrogates, as in an undecodable file name, which UTF-8 cannot hold."""
-    return text.encode(errors="backslashreplace").decode()
+    return storable(record.text if isinstance(record, Text) else str(record))

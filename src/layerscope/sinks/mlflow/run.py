@@ -23,7 +23,8 @@ from layerscope.runs.files import safe_name
 from layerscope.sinks.mlflow.keys import FilePaths, image_key_of, key_of
 from layerscope.sinks.names import heat_map
 from layerscope.sinks.pace import scalars_of
-from layerscope.sinks.texts import Passage, Passages, as_table, encodable, plain
+from layerscope.sinks.texts import Passage, Passages, as_table, plain
+from layerscope.texts import storable
 
 _FOLDER = "layerscope"
 _LONGEST_PARAMETER = 6000
@@ -113,7 +114,7 @@ class RunWriter:
     def _store_parameters(self, values: Mapping[str, Any]) -> None:
         """MLflow refuses a whole batch that would change a parameter, so the first value stays."""
         known = self._client.get_run(self.id).data.params
-        texts = {key_of(name): encodable(str(value)) for name, value in values.items()}
+        texts = {key_of(name): storable(str(value)) for name, value in values.items()}
         new = [
             Param(key, text[:_LONGEST_PARAMETER]) for key, text in texts.items() if key not in known
         ]
@@ -122,5 +123,5 @@ class RunWriter:
 
 def _text(passage: Passage) -> str:
     if isinstance(passage, Table):
-        return encodable("\n".join("\t".join(row) for row in (passage.columns, *passage.rows)))
+        return storable("\n".join("\t".join(row) for row in (passage.columns, *passage.rows)))
     return plain(passage)

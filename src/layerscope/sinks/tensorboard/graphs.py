@@ -9,7 +9,7 @@ from tensorboard.compat.proto.graph_pb2 import GraphDef
 from tensorboard.compat.proto.node_def_pb2 import NodeDef
 
 from layerscope.records import Graph, Layer, Node
-from layerscope.sinks.texts import encodable
+from layerscope.texts import storable
 
 _PRODUCER_VERSION = 22
 
@@ -34,7 +34,7 @@ def _add_graph(definition: GraphDef, graph: Graph, taken: set[str]) -> None:
     def add(node: Node) -> NodeDef:
         label = node.name.removeprefix(f"{node.scope}/").removeprefix(f"{node.scope}.")
         name = _unique("/".join([*_boxes(graph.prefix, node.scope, layers), _part(label)]), taken)
-        added = definition.node.add(name=name, op=encodable(node.op))
+        added = definition.node.add(name=name, op=storable(node.op))
         _describe_node(added, node)
         if node.scope in layers:
             _describe_layer(added, layers[node.scope])
@@ -93,4 +93,4 @@ def _describe_layer(target: NodeDef, layer: Layer) -> None:
 def _set(target: NodeDef, attributes: dict[str, str]) -> None:
     for name, value in attributes.items():
         if value:
-            target.attr[encodable(name)].s = encodable(value).encode()
+            target.attr[storable(name)].s = storable(value).encode()

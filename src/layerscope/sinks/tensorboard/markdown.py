@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 
 from layerscope.records import Table
-from layerscope.sinks.texts import Passage, encodable, plain
+from layerscope.sinks.texts import Passage, plain
+from layerscope.texts import storable
 
 # An underscore inside a word is no markup, and leaving it keeps names searchable in the raw file.
 _MARKUP = re.compile(r"[\\`*\[\]|]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
@@ -18,7 +19,7 @@ def markdown(passages: Iterable[Passage]) -> str:
 
 def paragraph(text: str) -> str:
     """Markdown leaves a block of HTML alone."""
-    return f"<p>{html.escape(encodable(text), quote=False)}</p>"
+    return f"<p>{html.escape(storable(text), quote=False)}</p>"
 
 
 def _block(text: str) -> str:
@@ -38,6 +39,6 @@ def _table(table: Table) -> str:
 
 
 def _cell(text: str) -> str:
-    text = _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", html.escape(encodable(text), quote=False))
+    text = _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", html.escape(storable(text), quote=False))
     text = re.sub(r"^ +", lambda indent: "&nbsp;" * len(indent[0]), text)
     return re.sub(r"\r\n?|\n", "<br>", text)

@@ -17,7 +17,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from layerscope.records import Audio, Frame, Histogram, Image, Matrix, Points, Position, Scalar
-from layerscope.sinks.texts import encodable
+from layerscope.texts import storable
 
 # Not texts: all the monitors of a folder write to the same few tags.
 _Series = Scalar | Histogram | Image | Audio | Matrix | Points
@@ -46,7 +46,7 @@ class Abandoned:
             start = frame.x
         else:  # the count may have been lost with the process, and begun again
             return []
-        tags = (encodable(record.tag) for record in frame.records if isinstance(record, _Series))
+        tags = (storable(record.tag) for record in frame.records if isinstance(record, _Series))
         stale = [tag for tag in tags if self._reached.pop(tag, -1) >= start]
         return _cut(stale, start) if stale else []
 

@@ -16,11 +16,11 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from layerscope.pictures.encoding import png_bytes, wav_bytes
 from layerscope.records import Audio, HParams, Points
 from layerscope.sinks.tensorboard.markdown import paragraph
-from layerscope.sinks.texts import encodable
+from layerscope.texts import storable
 
 
 def _summary(tag: str, **fields: object) -> bytes:
-    return Summary(value=[Summary.Value(tag=encodable(tag), **fields)]).SerializeToString()
+    return Summary(value=[Summary.Value(tag=storable(tag), **fields)]).SerializeToString()
 
 
 def image(tag: str, pixels: NDArray[np.uint8], caption: str = "") -> bytes:
@@ -58,7 +58,7 @@ def mesh(record: Points) -> bytes:
     parts: dict[int, NDArray[np.generic]] = {MeshPluginData.VERTEX: record.positions[finite]}
     if record.colors is not None:
         parts[MeshPluginData.COLOR] = record.colors[finite]
-    tag = encodable(record.tag)
+    tag = storable(record.tag)
     components = mesh_metadata.get_components_bitmask(list(parts))
     return b"".join(
         _summary(
@@ -80,16 +80,16 @@ def hparams(record: HParams) -> bytes:
     start = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time())
     experiment = api_pb2.Experiment()
     for raw_name, value in record.values.items():
-        name = encodable(raw_name)
+        name = storable(raw_name)
         if isinstance(value, bool):
             start.hparams[name].bool_value, kind = value, api_pb2.DATA_TYPE_BOOL
         elif isinstance(value, str) or not abs(value) <= 2**53:  # JSON has no NaN or infinity
-            start.hparams[name].string_value, kind = encodable(str(value)), api_pb2.DATA_TYPE_STRING
+            start.hparams[name].string_value, kind = storable(str(value)), api_pb2.DATA_TYPE_STRING
         else:
             start.hparams[name].number_value, kind = value, api_pb2.DATA_TYPE_FLOAT64
         experiment.hparam_infos.add(name=name, type=kind)
     for name in record.metrics:
-        experiment.metric_infos.add(name=api_pb2.MetricName(tag=encodable(name)))
+        experiment.metric_infos.add(name=api_pb2.MetricName(tag=storable(name)))
 
     row = _hparams_summary(hparams_metadata.SESSION_START_INFO_TAG, session_start_info=start)
     if not record.metrics:

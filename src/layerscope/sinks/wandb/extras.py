@@ -6,8 +6,8 @@ import wandb
 
 from layerscope.records import Artifact, Graph, HParams, Record
 from layerscope.runs.files import safe_name
-from layerscope.sinks.texts import encodable
 from layerscope.sinks.wandb.values import key_of, media_key_of
+from layerscope.texts import storable
 
 
 def store(run: Any, record: Record) -> None:
@@ -55,7 +55,7 @@ def _with_kind(kind: str, description: str) -> str:
 
 def _store_hparams(run: Any, record: HParams) -> None:
     values = {
-        encodable(name): encodable(value) if isinstance(value, str) else value
+        storable(name): storable(value) if isinstance(value, str) else value
         for name, value in record.values.items()
     }
     run.config.update(values, allow_val_change=True)

@@ -17,7 +17,8 @@ from layerscope.pictures.encoding import png_bytes, wav_bytes
 from layerscope.records import Audio, Frame, Histogram, Image, Matrix, Points, Table
 from layerscope.sinks.names import heat_map, kept_apart
 from layerscope.sinks.pace import scalars_of
-from layerscope.sinks.texts import Passage, Passages, encodable, plain
+from layerscope.sinks.texts import Passage, Passages, plain
+from layerscope.texts import storable
 
 _LONGEST_MEDIA_KEY = 100
 _RESERVED = re.compile(r"^$|^_(?=(step|timestamp|runtime|wandb)$)|\*")
@@ -51,7 +52,7 @@ def values_of(frame: Frame, passages: Passages, scratch: Callable[[], Path]) -> 
 
 def _image(pixels: NDArray[np.uint8], caption: str) -> Any:
     picture = Picture.open(io.BytesIO(png_bytes(pixels)))
-    return wandb.Image(picture, caption=encodable(caption) or None)
+    return wandb.Image(picture, caption=storable(caption) or None)
 
 
 def _cloud(record: Points) -> Any:
@@ -64,7 +65,7 @@ def _cloud(record: Points) -> Any:
 def _page(said: list[Passage]) -> Any:
     match said:
         case [Table(columns=columns, rows=rows)] if len(set(columns)) == len(columns):
-            head, *body = ([encodable(text) for text in row] for row in (columns, *rows))
+            head, *body = ([storable(text) for text in row] for row in (columns, *rows))
             return wandb.Table(columns=list[Any](head), data=body)
     return wandb.Html(io.StringIO(_STYLE + "\n".join(map(_html, said))), inject=False)
 
@@ -74,7 +75,7 @@ def _html(passage: Passage) -> str:
         return f"<pre>{html.escape(plain(passage))}</pre>"
     rows = [("th", passage.columns), *(("td", row) for row in passage.rows)]
     lines = (
-        "".join(f"<{kind}>{html.escape(encodable(text))}</{kind}>" for text in row)
+        "".join(f"<{kind}>{html.escape(storable(text))}</{kind}>" for text in row)
         for kind, row in rows
     )
     return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
@@ -83,11 +84,11 @@ def _html(passage: Passage) -> str:
 @lru_cache(maxsize=2**16)
 def key_of(tag: str) -> str:
     """The tag itself, unless W&B would read it as a pattern or as a key of its own."""
-    return kept_apart(tag, _RESERVED.sub("-", encodable(tag)))
+    return kept_apart(tag, _RESERVED.sub("-", storable(tag)))
 
 
 def media_key_of(tag: str) -> str:
     """The tag itself, unless it is also unfit to be a relative file name on every system."""
-    parts = _NOT_IN_FILE_NAMES.sub("-", _RESERVED.sub("-", encodable(tag))).split("/")
+    parts = _NOT_IN_FILE_NAMES.sub("-", _RESERVED.sub("-", storable(tag))).split("/")
     key = "/".join(part if part.strip(". ") else "-" for part in parts)
     return kept_apart(tag, key.encode()[:_LONGEST_MEDIA_KEY].decode(errors="ignore"))
