@@ -79,6 +79,15 @@ def clipped_after_each_part(model, x):
     return sum(losses)
 
 
+def edited_after_each_part(model, x):
+    losses = []
+    for part in x.chunk(2):
+        losses.append(back(loss_of(model, part)))
+        for parameter in model.parameters():
+            parameter.grad.nan_to_num_()
+    return sum(losses)
+
+
 def split_at_the_output(model, x):
     output = model(x)
     loose = output.detach().requires_grad_()
@@ -117,6 +126,7 @@ def after_an_error(model, x):
         *(accumulated, two_roots, with_a_factor, reentrant, after_an_attack),
         *(beside_another_model, summed_by_hand, after_an_error),
         *(after_zeroing_in_place, clipped_after_each_part, split_at_the_output),
+        edited_after_each_part,
     ],
 )
 def test_the_loss(step):

@@ -12,6 +12,7 @@ from layerscope.compat.autograd import version_of
 from layerscope.compat.torch_calls import BackwardCall
 from layerscope.hooks.shards import local
 from layerscope.stats import Number, OnDevice
+from layerscope.stats.norms import PendingNorms, has_norm
 
 _MOST_WAITING = 4096  # for an optimizer that never steps
 
@@ -94,12 +95,20 @@ class WaitingLosses:
     def before_backward(self, marks: Marks) -> bool:
         """Returns whether the loop has cleared the gradients of all passes since the update.
 
-        A change in place between two passes is taken for `zero_()`, unless it was a clipping.
+        Gradients that the loop has changed in place since the last pass may have been zeroed or
+        only edited. Telling which waits for the device, except after torch's clipping.
         """
         if any(each.is_used for each in self._waiting):
             self._keep([each for each in self._waiting if not each.is_used])
-        kept = {name for name, (_, now) in marks.items() if self._versions.get(name, now) == now}
-        if gone := self._reached - kept:
+        edited = {
+            name: local(gradient)
+            for name, (reference, now) in marks.items()
+            if name in self._reached and self._versions.get(name, now) != now
+            if (gradient := reference()) is not None and has_norm(gradient)
+        }
+        norms = PendingNorms(list(edited.values())).read() if edited else ()
+        zeroed = {name for name, norm in zip(edited, norms, strict=True) if norm == 0}
+        if gone := (self._reached - marks.keys()) | zeroed:
             for each in self._waiting:
                 each.reached -= gone
             self._cleared += [each for each in self._waiting if not each.reached]

@@ -121,7 +121,7 @@ class Window:
         return self._scales[-1]
 
     def drop_batches(self) -> None:
-        """The loop has cleared or edited their gradients, with no update.
+        """The loop has cleared their gradients, with no update.
 
         A loss that was given stands, unless a scaler that nobody has named may have skipped it.
         """
